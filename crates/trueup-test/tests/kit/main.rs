@@ -1,0 +1,3 @@
+//! The test kit, tested through its public API.
+
+mod control_plane;
