@@ -23,6 +23,11 @@ impl Background {
         Ok(Self { runtime: handle, running: Some((stop, thread)) })
     }
 
+    /// Sockets made while the guard lives belong to this runtime.
+    pub(crate) fn enter(&self) -> runtime::EnterGuard<'_> {
+        self.runtime.enter()
+    }
+
     pub(crate) fn spawn<T: Send + 'static>(&self, task: impl Future<Output = T> + Send + 'static) -> JoinHandle<T> {
         self.runtime.spawn(task)
     }

@@ -81,3 +81,11 @@ pub(crate) fn explain(error: &kube::Error) -> String {
         other => other.to_string(),
     }
 }
+
+/// An object's condition of one type, such as `Ready`, unless it is left over from an earlier generation.
+pub fn condition<'a>(object: &'a DynamicObject, kind: &str) -> Option<&'a Value> {
+    let status = &object.data["status"];
+    let found = status["conditions"].as_array()?.iter().find(|condition| condition["type"] == kind)?;
+    let observed = found["observedGeneration"].as_i64().or(status["observedGeneration"].as_i64());
+    observed.is_none_or(|observed| Some(observed) >= object.metadata.generation).then_some(found)
+}

@@ -4,6 +4,7 @@
 use std::{
     ffi::OsStr,
     fs::{self, File},
+    io,
     net::Ipv4Addr,
     os::unix::process::CommandExt,
     path::{Path, PathBuf},
@@ -17,6 +18,7 @@ use std::{
 use anyhow::{Context, Result, bail};
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use tempfile::TempDir;
+use tokio::net::{TcpSocket, TcpStream};
 
 use crate::wait::Pace;
 
@@ -117,7 +119,7 @@ impl Process {
 
     /// Waits until something accepts connections on a loopback port, as [`wait_until`](Self::wait_until) does.
     pub async fn wait_for_port(&mut self, port: u16) -> Result<()> {
-        self.wait_until(async || tokio::net::TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await.is_ok()).await
+        self.wait_until(async || TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await.is_ok()).await
     }
 
     /// Waits for it to exit. Fails, quoting the log, if the wait times out.
@@ -207,16 +209,15 @@ pub fn free_port() -> Result<u16> {
     static NEXT: LazyLock<AtomicU32> = LazyLock::new(|| AtomicU32::new(fastrand::u32(..COUNT)));
     (0..COUNT)
         .map(|_| (FIRST + NEXT.fetch_add(1, Ordering::Relaxed) % COUNT) as u16)
-        .find(|&port| is_free(port))
+        .find(|&port| bind(port).is_ok())
         .context("no loopback port is free")
 }
 
-/// Binds without listening: a listener could live on in a child that another thread is forking, and hold the port.
-fn is_free(port: u16) -> bool {
-    tokio::net::TcpSocket::new_v4()
-        .and_then(|socket| {
-            socket.set_reuseaddr(true)?;
-            socket.bind((Ipv4Addr::LOCALHOST, port).into())
-        })
-        .is_ok()
+/// Binds without listening, which is also the way to probe a port: a listener could live on in a child that another
+/// thread is forking, and hold the port.
+pub(crate) fn bind(port: u16) -> io::Result<TcpSocket> {
+    let socket = TcpSocket::new_v4()?;
+    socket.set_reuseaddr(true)?;
+    socket.bind((Ipv4Addr::LOCALHOST, port).into())?;
+    Ok(socket)
 }

@@ -4,7 +4,7 @@
 mod kubelet;
 mod servers;
 
-use std::path::PathBuf;
+use std::{path::PathBuf, sync::Arc};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
@@ -13,11 +13,11 @@ use kube::{
     api::{Patch, PatchParams},
     core::GroupVersionKind,
 };
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, OnceCell};
 
 use self::{kubelet::Kubelet, servers::Servers};
 use crate::{
-    Access, ScratchDir,
+    Access, ScratchDir, TestNamespace,
     manifest::{FIELD_MANAGER, explain},
     programs::kubernetes_version,
     wait::Pace,
@@ -78,15 +78,16 @@ impl ControlPlaneBuilder {
         servers.start_api_server().await?;
         install_crds(&access.client(), &self.crds).await?;
         servers.start_controllers().await?;
-        let kubelet = self.controllers.then(|| Kubelet::start(access.clone())).transpose()?;
-        Ok(ControlPlane { kubelet, servers: Mutex::new(servers), access })
+        let kubelet = self.controllers.then(|| Kubelet::start(access.clone())).transpose()?.map(Arc::new);
+        Ok(ControlPlane { kubelet, servers: Arc::new(Mutex::new(servers)), access })
     }
 }
 
-/// A running control plane. Dropping it stops it, and so does the death of this process.
+/// A running control plane. It stops when its last clone and [`TestNamespace`] are dropped, or this process dies.
+#[derive(Clone)]
 pub struct ControlPlane {
-    kubelet: Option<Kubelet>,
-    servers: Mutex<Servers>,
+    kubelet: Option<Arc<Kubelet>>,
+    servers: Arc<Mutex<Servers>>,
     access: Access,
 }
 
@@ -126,6 +127,11 @@ impl ControlPlane {
         self.access.kubeconfig()
     }
 
+    /// Makes a fresh namespace for one test.
+    pub async fn namespace(&self) -> TestNamespace {
+        TestNamespace::new(self.clone(), &[]).await
+    }
+
     /// Installs or updates a CRD, and waits until it is served. The garbage collector takes up to a minute to notice a
     /// new kind: prefer [`ControlPlaneBuilder::crd`].
     pub async fn install_crd(&self, crd: CustomResourceDefinition) -> Result<()> {
@@ -162,6 +168,33 @@ impl ControlPlane {
     /// Restarts everything on a snapshot, with no revision bump: resource versions go backwards.
     pub async fn restore_etcd(&self, snapshot: &EtcdSnapshot) -> Result<()> {
         self.servers.lock().await.restore(snapshot.0.path()).await.context("could not restore etcd's data")
+    }
+}
+
+/// One control plane for all the tests of a binary: put it in a `static`. It starts on first use.
+pub struct SharedControlPlane {
+    options: fn() -> ControlPlaneBuilder,
+    started: OnceCell<Result<ControlPlane>>,
+}
+
+impl SharedControlPlane {
+    /// Describes the control plane, without starting it.
+    pub const fn new(options: fn() -> ControlPlaneBuilder) -> Self {
+        Self { options, started: OnceCell::const_new() }
+    }
+
+    /// The control plane. A test that restarts or restores one should start its own instead.
+    ///
+    /// # Panics
+    /// If it could not start.
+    pub async fn get(&self) -> &ControlPlane {
+        let started = self.started.get_or_init(|| (self.options)().start()).await;
+        started.as_ref().unwrap_or_else(|error| panic!("the control plane did not start: {error:#}"))
+    }
+
+    /// Makes a fresh namespace for one test.
+    pub async fn namespace(&self) -> TestNamespace {
+        self.get().await.namespace().await
     }
 }
 
