@@ -12,6 +12,7 @@ use hyper_util::{
     rt::{TokioExecutor, TokioIo},
     server::conn::auto,
 };
+use kube::client::ConfigExt;
 use serde_json::{Value, json};
 use tokio::{
     net::{TcpListener, TcpStream},
@@ -21,7 +22,7 @@ use tokio::{
 };
 use tokio_rustls::{
     TlsAcceptor,
-    rustls::{ServerConfig, crypto::ring, pki_types::PrivatePkcs8KeyDer},
+    rustls::{ServerConfig, pki_types::PrivatePkcs8KeyDer},
 };
 
 use super::{Fault, Request, faults::Script, traffic::Traffic};
@@ -50,7 +51,9 @@ impl Relay {
     pub(super) fn new(server: &Access) -> Result<Self> {
         let identity = &server.site.tls;
         let key = PrivatePkcs8KeyDer::from(identity.signing_key.serialize_der());
-        let mut tls = ServerConfig::builder_with_provider(ring::default_provider().into())
+        // Whichever cryptography the user chose for `kube`.
+        let provider = server.config().rustls_client_config()?.crypto_provider().clone();
+        let mut tls = ServerConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()
             .with_single_cert(vec![identity.cert.der().clone()], key.into())?;

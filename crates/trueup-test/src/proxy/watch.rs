@@ -58,8 +58,8 @@ impl Relay {
                 biased;
                 () = caller.closed() => return,
                 Some(order) = orders.recv() => match order {
-                    Order::Cut => return _ = caller.send(Err(anyhow!("the test cut this watch"))),
-                    Order::Expire => return _ = caller.send(Ok(expired_event())),
+                    Order::Cut => return drop(caller.send(Err(anyhow!("the test cut this watch")))),
+                    Order::Expire => return drop(caller.send(Ok(expired_event()))),
                     Order::Silence => silenced = true,
                 },
                 () = self.script.detain_event(watch, oldest.unwrap_or_else(Instant::now)),
