@@ -7,9 +7,11 @@ mod control_plane;
 mod identity;
 mod manifest;
 mod namespace;
+mod operator;
 mod process;
 mod programs;
 mod proxy;
+mod sweep;
 mod wait;
 
 pub use access::Access;
@@ -17,8 +19,10 @@ pub use control_plane::{ControlPlane, ControlPlaneBuilder, EtcdSnapshot, SharedC
 pub use identity::{Identity, rule};
 pub use manifest::{Manifest, condition};
 pub use namespace::{Object, TestNamespace};
+pub use operator::{Launcher, TestOperator};
 pub use process::{Process, ScratchDir, free_port};
 pub use programs::Package;
 pub use proxy::{Fault, Match, Proxy, Request, ScriptedFault};
 pub use rustix::process::Signal;
+pub use sweep::{CrashSweep, SweepReport};
 pub use wait::{eventually, eventually_some};

@@ -67,7 +67,10 @@ impl Servers {
         let dir = admin.site.dir.path();
         let data_dir = std::path::absolute(options.data_dir.clone().unwrap_or_else(|| dir.join("etcd")))?;
 
-        let mut etcd = Server::new(Package::etcd().program("etcd").await?, dir)?;
+        let etcd = Package::etcd().program("etcd").await?;
+        // The pinned etcd cannot serve streaming lists, and with them on, even a plain watch from version 0 fails.
+        let gates = programs::is_pinned_etcd(&etcd).then_some("--feature-gates=WatchList=false");
+        let mut etcd = Server::new(etcd, dir)?;
         let etcd_port = free_port()?;
         let etcd_url = format!("http://127.0.0.1:{etcd_port}");
         etcd.command
@@ -91,6 +94,7 @@ impl Servers {
             .args(["--service-account-key-file=accounts.pub", "--service-account-signing-key-file=accounts.key"])
             .args(["--service-account-issuer=https://kubernetes.default.svc", "--service-cluster-ip-range=10.0.0.0/16"])
             .args(["--disable-admission-plugins=ServiceAccount", "--allow-privileged=true"])
+            .args(gates)
             .args(&options.api_server_flags);
 
         let mut controllers = None;

@@ -17,7 +17,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
 use crate::{
-    Access, ControlPlane, Identity, Manifest, Proxy,
+    Access, ControlPlane, Identity, Launcher, Manifest, Proxy, TestOperator,
     access::random_name,
     manifest::{FIELD_MANAGER, explain},
 };
@@ -91,6 +91,13 @@ impl TestNamespace {
     /// Starts a proxy whose [`access`](Proxy::access) is the administrator's.
     pub fn proxy(&self) -> Proxy {
         Proxy::start(&self.access)
+    }
+
+    /// Runs an operator behind its own proxy, scoped to this namespace, and waits until it is ready.
+    pub async fn run(&self, operator: impl Into<Launcher>) -> TestOperator {
+        let operator = TestOperator::start(self.proxy(), operator);
+        operator.ready().await;
+        operator
     }
 
     /// Keeps new Pods here pending, until [`release_pods`](Self::release_pods).

@@ -2,6 +2,8 @@
 //! a user's projects share. An installation is used only once it is complete.
 
 mod release;
+#[cfg(test)]
+mod tests;
 
 use std::{
     env,
@@ -63,6 +65,11 @@ pub(crate) fn kubernetes_version() -> String {
         .ok()
         .filter(|version| !version.is_empty())
         .unwrap_or(KUBERNETES_VERSION.into())
+}
+
+/// Whether `program` is the etcd that the kit installs, and not one that the user supplied.
+pub(crate) fn is_pinned_etcd(program: &Path) -> bool {
+    program.ends_with(format!("etcd-{ETCD_VERSION}/bin/etcd"))
 }
 
 struct Installer {

@@ -23,7 +23,7 @@ pub use self::{
 use crate::{Access, background::Background, free_port, process::bind, wait::Pace};
 
 /// How long a silence [`Proxy::quiet`] waits for.
-const QUIET: Duration = Duration::from_secs(1);
+pub(crate) const QUIET: Duration = Duration::from_secs(1);
 
 /// A recording, fault-injecting proxy that speaks TLS, HTTP/2 and HTTP/1.1. It stops when dropped.
 pub struct Proxy {

@@ -2,7 +2,9 @@
 
 mod control_plane;
 mod namespace;
+mod process;
 mod proxy;
+mod sweep;
 
 use std::collections::BTreeMap;
 
