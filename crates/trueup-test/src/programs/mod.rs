@@ -25,17 +25,25 @@ pub struct Package {
     name: String,
     version: String,
     release: Option<Release>,
+    cache: Option<PathBuf>,
 }
 
 impl Package {
     /// Any conda-forge package. Installing it needs micromamba, mamba or conda on `PATH`.
     pub fn new(name: &str, version: &str) -> Self {
-        Self { name: name.into(), version: version.into(), release: None }
+        Self { name: name.into(), version: version.into(), release: None, cache: None }
     }
 
     /// The package that holds `kubectl`, in the control plane's default version.
     pub fn kubectl() -> Self {
         Self::kubernetes("kubernetes-client", &kubernetes_version(), &["kubectl"])
+    }
+
+    /// Keeps this package in another cache folder. A server that refuses to run as root, such as PostgreSQL, needs one
+    /// that another user can read.
+    #[must_use]
+    pub fn cached_in(self, folder: impl Into<PathBuf>) -> Self {
+        Self { cache: Some(folder.into()), ..self }
     }
 
     pub(crate) fn kubernetes_server(version: &str) -> Self {
@@ -55,7 +63,7 @@ impl Package {
     /// Looks in the folder `KUBEBUILDER_ASSETS`, then in the cache: `TRUEUP_CACHE_DIR`, by default `trueup` in
     /// `XDG_CACHE_HOME` or `~/.cache`. If it is in neither, installs the package there.
     pub async fn program(&self, name: &str) -> Result<PathBuf> {
-        Installer::from_env()?.program(self, name).await
+        Installer::from_env(self.cache.clone())?.program(self, name).await
     }
 }
 
@@ -79,9 +87,10 @@ struct Installer {
 }
 
 impl Installer {
-    fn from_env() -> Result<Self> {
+    fn from_env(cache: Option<PathBuf>) -> Result<Self> {
         let folder = |variable| env::var_os(variable).filter(|value| !value.is_empty()).map(PathBuf::from);
-        let cache = folder("TRUEUP_CACHE_DIR")
+        let cache = cache
+            .or_else(|| folder("TRUEUP_CACHE_DIR"))
             .or_else(|| {
                 Some(folder("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")))?.join("trueup"))
             })

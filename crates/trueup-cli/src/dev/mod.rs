@@ -1,0 +1,137 @@
+//! `trueup dev`: builds an operator and runs it, with its samples, on a control plane that lasts as long as the command.
+//! The user's own kubeconfig is never read.
+
+mod project;
+mod samples;
+
+use std::{path::PathBuf, process::Command, time::Duration};
+
+use anyhow::{Result, bail, ensure};
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    time::{Instant, sleep},
+};
+use trueup_test::{ControlPlane, Manifest, Package, Process, free_port};
+
+use self::{
+    project::{Binary, Project},
+    samples::Progress,
+};
+
+const INSPECT_FLAG: &str = "--inspect-bind-address";
+const TICK: Duration = Duration::from_millis(200);
+
+/// Build an operator, and run it with its samples on a local control plane.
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    /// The operator's package [default: the one in the current folder]
+    #[arg(short, long)]
+    package: Option<String>,
+    /// The operator's binary, if the package has several
+    #[arg(long)]
+    bin: Option<String>,
+    /// A YAML file, or a folder of them, to apply; may be repeated [default: the package's `samples` folder]
+    #[arg(long, value_name = "PATH")]
+    samples: Vec<PathBuf>,
+    /// Exit once the samples are Ready: with 0 only if all are
+    #[arg(long)]
+    once: bool,
+    /// How long --once waits for the samples
+    #[arg(long, default_value = "2m", value_parser = humantime::parse_duration, requires = "once")]
+    timeout: Duration,
+    /// The Kubernetes version to run, such as 1.33.4
+    #[arg(long, env = "TRUEUP_KUBERNETES_VERSION", value_name = "VERSION")]
+    kubernetes_version: Option<String>,
+    /// Flags for the operator
+    #[arg(last = true, value_name = "OPERATOR FLAGS")]
+    operator_flags: Vec<String>,
+}
+
+pub(crate) async fn run(options: &Options) -> Result<()> {
+    let project = Project::find(options.package.as_deref(), options.bin.as_deref())?;
+    let samples = samples::read(&options.samples, &project.folder)?;
+    let binary = project.build()?;
+
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    // Outside the future that a signal drops, so that the operator stops first, and gracefully.
+    let (mut plane, mut operator) = (None, None);
+    let outcome = tokio::select! {
+        outcome = session(options, &binary, samples, &mut plane, &mut operator) => Some(outcome),
+        _ = interrupt.recv() => None,
+        _ = terminate.recv() => None,
+    };
+    if let Some(operator) = &mut operator {
+        tokio::select! {
+            stopped = operator.terminate() => { stopped?; }
+            _ = interrupt.recv() => {}
+        }
+    }
+    ensure!(outcome.is_some() || !options.once, "interrupted before the samples were Ready");
+    outcome.unwrap_or(Ok(()))
+}
+
+async fn session(
+    options: &Options,
+    binary: &Binary,
+    samples: Vec<Manifest>,
+    plane: &mut Option<ControlPlane>,
+    operator: &mut Option<Process>,
+) -> Result<()> {
+    let crds = binary.crds()?;
+    println!("Starting a control plane");
+    let mut builder = ControlPlane::builder().crds(crds.clone());
+    if let Some(version) = &options.kubernetes_version {
+        builder = builder.kubernetes_version(version);
+    }
+    let plane = plane.insert(builder.start().await?);
+
+    println!("Starting {}", binary.name);
+    let (process, inspection_port) = start_operator(binary, plane, &options.operator_flags).await?;
+    let operator = operator.insert(process);
+
+    let mut progress = Progress::apply(plane.client(), samples, &crds).await?;
+    if !options.once {
+        let kubectl = Package::kubectl().program("kubectl").await?;
+        println!("\nTo play with it from another terminal:\n\n    export KUBECONFIG={}", plane.kubeconfig().display());
+        println!("    {} get {}\n", kubectl.display(), crds.first().map_or("all", |crd| &crd.spec.names.plural));
+        if let Some(port) = inspection_port {
+            println!("Why did it run, and why is it not ready? See http://127.0.0.1:{port}/");
+        }
+        println!("Ctrl-C stops everything, and discards the cluster.\n");
+    }
+
+    let (started, mut announced) = (Instant::now(), false);
+    loop {
+        let waiting = progress.report().await?;
+        if let Some(status) = operator.exit_status() {
+            bail!("{} ended ({status})", binary.name);
+        }
+        if waiting.is_empty() && !announced {
+            println!("{}", progress.summary());
+            announced = true;
+        }
+        if options.once && waiting.is_empty() {
+            return Ok(());
+        }
+        if options.once && started.elapsed() >= options.timeout {
+            bail!("not Ready after {}:\n  {}", humantime::format_duration(options.timeout), waiting.join("\n  "));
+        }
+        sleep(TICK).await;
+    }
+}
+
+/// Returns the process, and its inspection page's port unless the user chose an address.
+async fn start_operator(binary: &Binary, plane: &ControlPlane, flags: &[String]) -> Result<(Process, Option<u16>)> {
+    let kubeconfig = plane.kubeconfig();
+    let mut command = Command::new(&binary.path);
+    // The variable is for any client that the operator builds by itself.
+    command.env("KUBECONFIG", &kubeconfig).arg("--kubeconfig").arg(&kubeconfig);
+    let port = flags.iter().all(|flag| !flag.starts_with(INSPECT_FLAG)).then(free_port).transpose()?;
+    command.args(port.map(|port| format!("{INSPECT_FLAG}=127.0.0.1:{port}"))).args(flags);
+    let mut process = Process::spawn(&mut command)?;
+    if let Some(port) = port {
+        process.wait_for_port(port).await?;
+    }
+    Ok((process, port))
+}
