@@ -3,7 +3,7 @@
 
 mod waits;
 
-use std::{any::TypeId, collections::BTreeMap, fmt::Display};
+use std::{any::TypeId, collections::BTreeMap, fmt::Display, time::Duration};
 
 use k8s_openapi::{
     ClusterResourceScope, NamespaceResourceScope,
@@ -20,6 +20,7 @@ use crate::{
     Access, ControlPlane, Identity, Launcher, Manifest, Proxy, TestOperator,
     access::random_name,
     manifest::{FIELD_MANAGER, explain},
+    wait::patience,
 };
 
 /// Any Rust type for a Kubernetes kind, built-in or custom, namespaced or cluster-scoped.
@@ -36,13 +37,14 @@ pub struct TestNamespace {
     plane: ControlPlane,
     access: Access,
     client: Client,
+    patience: Duration,
 }
 
 impl TestNamespace {
     pub(crate) async fn new(plane: ControlPlane, labels: &[(&str, &str)]) -> Self {
         // No hyphen, so that the name survives unchanged inside other systems' identifiers.
         let access = plane.access().in_namespace(&format!("test{}", random_name()));
-        let this = Self { plane, client: access.client(), access };
+        let this = Self { plane, client: access.client(), access, patience: patience() };
         let labels: BTreeMap<_, _> = labels.iter().copied().collect();
         this.create::<Namespace>(&convert(json!({"metadata": {"name": this.name(), "labels": labels}}))).await;
         this

@@ -1,18 +1,26 @@
 //! Waits on one object. They outlast an API server that is briefly away, and a timeout prints the object as it was last
 //! seen, with its Events.
 
+use std::time::Duration;
+
 use k8s_openapi::api::core::v1::Event;
 use kube::api::DynamicObject;
 
 use super::{Object, TestNamespace, convert};
 use crate::{
     manifest::{condition, explain},
-    wait::{Pace, patience},
+    wait::Pace,
 };
 
 /// # Waits
 /// Each panics after 60 seconds (or `TRUEUP_TEST_TIMEOUT` seconds), printing the object and its Events.
 impl TestNamespace {
+    /// The same namespace, with another time limit for these waits.
+    #[must_use]
+    pub fn with_patience(&self, patience: Duration) -> Self {
+        Self { patience, ..self.clone() }
+    }
+
     /// Waits until an object exists.
     pub async fn wait_for<K: Object>(&self, name: &str) -> K {
         self.poll::<K, _>(name, "to exist", |object| object.map(convert)).await
@@ -47,7 +55,7 @@ impl TestNamespace {
     /// Waits for an Event about an object whose reason or message contains `text`.
     pub async fn wait_event<K: Object>(&self, name: &str, text: &str) -> Event {
         let mentions = |event: &Event| event.reason.iter().chain(&event.message).any(|said| said.contains(text));
-        let mut pace = Pace::new();
+        let mut pace = Pace::lasting(self.patience);
         loop {
             if let Some(event) = self.try_events::<K>(name).await.into_iter().flatten().find(mentions) {
                 return event;
@@ -65,7 +73,7 @@ impl TestNamespace {
         goal: &str,
         mut look: impl FnMut(Option<&DynamicObject>) -> Option<T>,
     ) -> T {
-        let (collection, mut pace) = (self.collection::<K>(), Pace::new());
+        let (collection, mut pace) = (self.collection::<K>(), Pace::lasting(self.patience));
         loop {
             let seen = collection.get_opt(name).await;
             if let Some(found) = seen.as_ref().ok().and_then(|object| look(object.as_ref())) {
@@ -94,7 +102,7 @@ impl TestNamespace {
         let (kind, namespace) = (K::kind(&()), self.name());
         panic!(
             "timed out after {:?} waiting for {kind} {namespace}/{name} {goal}\n\n{state}\nEvents:{events}",
-            patience()
+            self.patience
         )
     }
 }

@@ -104,15 +104,23 @@ impl Relay {
         self.traffic.arrive(&mut request);
         let _in_flight = self.traffic.in_flight(&request);
         let Some((fault, scripted)) = self.script.fault_for(&request) else {
-            return self.forward(head, &mut request).await;
+            return self.forward(&head, &mut request).await;
         };
 
+        let response = match fault {
+            Fault::DelayResponse(_) | Fault::HoldResponse | Fault::DropResponse => {
+                Some(self.forward(&head, &mut request).await?)
+            }
+            _ => None,
+        };
         match fault {
-            Fault::DelayRequest(delay) => scripted.detain(&request, Some(Instant::now() + delay)).await,
-            Fault::HoldRequest => scripted.detain(&request, None).await,
-            Fault::DropRequest => {
+            Fault::DelayRequest(delay) | Fault::DelayResponse(delay) => {
+                scripted.detain(&request, Some(Instant::now() + delay)).await;
+            }
+            Fault::HoldRequest | Fault::HoldResponse => scripted.detain(&request, None).await,
+            Fault::DropRequest | Fault::DropResponse => {
                 scripted.record(&request);
-                bail!("the test dropped this request");
+                bail!("the test dropped this exchange");
             }
             Fault::Status(code) => {
                 request.status = Some(code);
@@ -120,22 +128,15 @@ impl Relay {
                 scripted.record(&request);
                 return refusal(&request, code);
             }
-            Fault::DelayResponse(_) | Fault::HoldResponse | Fault::DropResponse => {}
         }
-        let response = self.forward(head, &mut request).await?;
-        match fault {
-            Fault::DelayResponse(delay) => scripted.detain(&request, Some(Instant::now() + delay)).await,
-            Fault::HoldResponse => scripted.detain(&request, None).await,
-            Fault::DropResponse => {
-                scripted.record(&request);
-                bail!("the test dropped this response");
-            }
-            _ => {}
+        match response {
+            Some(response) => Ok(response),
+            None => self.forward(&head, &mut request).await,
         }
-        Ok(response)
     }
 
-    async fn forward(&self, mut head: http::request::Parts, request: &mut Request) -> Result<Response> {
+    async fn forward(&self, head: &http::request::Parts, request: &mut Request) -> Result<Response> {
+        let mut head = head.clone();
         let path = head.uri.path_and_query().map_or("/", |path| path.as_str());
         head.uri = format!("{}{path}", self.upstream_url).parse()?;
         head.version = http::Version::HTTP_11;

@@ -42,3 +42,16 @@ async fn a_server_that_cannot_start_is_quoted() {
     let error = outcome.err().unwrap().to_string();
     assert!(error.contains("kube-apiserver ended") && error.contains("unknown flag: --no-such-flag"), "{error}");
 }
+
+#[tokio::test]
+async fn a_given_data_folder_outlives_its_control_plane() {
+    let dir = trueup_test::ScratchDir::new().unwrap();
+    let options = ControlPlane::builder().api_server_only().data_dir(dir.path().join("data"));
+    let first = options.clone().start().await.unwrap();
+    write(&first, "kept").await;
+    let client = first.client();
+    drop(first);
+    assert!(client.apiserver_version().await.is_err());
+
+    assert!(exists(&options.start().await.unwrap(), "kept").await);
+}

@@ -114,3 +114,21 @@ async fn an_identity_has_only_the_rights_that_it_was_granted() {
     reader.revoke_all().await;
     assert!(!may_list(ns.name()).await);
 }
+
+#[tokio::test]
+async fn a_wait_that_times_out_prints_the_object_and_its_events() {
+    let ns = PLANE.namespace().await.with_patience(std::time::Duration::ZERO);
+    ns.create(&config_map("a", "stuck")).await;
+    ns.apply_json(json!({
+        "apiVersion": "v1", "kind": "Event", "metadata": {"name": "a"},
+        "involvedObject": {"kind": "ConfigMap", "namespace": ns.name(), "name": "a"},
+        "type": "Warning", "reason": "Jammed", "message": "out of paper",
+    }))
+    .await;
+
+    let panic = tokio::spawn(async move { ns.wait_gone::<ConfigMap>("a").await }).await.unwrap_err().into_panic();
+    let message = panic.downcast_ref::<String>().unwrap();
+    for part in ["/a to be gone", "value: stuck", "Warning Jammed: out of paper"] {
+        assert!(message.contains(part), "{message}");
+    }
+}
