@@ -4,15 +4,18 @@ use std::{collections::BTreeSet, net::Ipv4Addr};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use k8s_openapi::jiff::Timestamp;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 /// Their values depend on how many writes it took, or are allocated at random.
 const VOLATILE_FIELDS: [&str; 6] =
     ["resourceVersion", "generation", "observedGeneration", "managedFields", "nodePort", "healthCheckNodePort"];
 
+const SDK_PREFIX: &str = "trueup.dev/";
+const PRIMARY: &str = "trueup.dev/primary";
 const UID_SHAPE: &[u8] = b"xxxxxxxx-xxxx-xxxx-xxxx-xxxxxxxxxxxx";
+const INSTALLATION_SHAPE: &[u8] = b"-xxxxxxxxxxxx";
 
-/// Normalises an object's structure. `None` if a built-in controller made it.
+/// Normalises an object's structure. `None` if it is not to be compared, as when a built-in controller made it.
 pub(super) fn object(mut object: Value) -> Option<Value> {
     let is_workload = |api: &Value| matches!(api.as_str(), Some("apps/v1" | "batch/v1" | "policy/v1"));
     let metadata = object.get_mut("metadata")?.as_object_mut()?;
@@ -28,12 +31,15 @@ pub(super) fn object(mut object: Value) -> Option<Value> {
     if let Some(prefix) = metadata.get("generateName").and_then(Value::as_str) {
         metadata.insert("name".into(), format!("{prefix}<generated>").into());
     }
-    for map in ["annotations", "labels"] {
-        for (key, value) in metadata.get_mut(map).and_then(Value::as_object_mut).into_iter().flatten() {
-            if key.starts_with("trueup.dev/") || key == "deployment.kubernetes.io/revision" {
-                *value = "<set>".into();
-            }
+    for finalizer in metadata.get_mut("finalizers").and_then(Value::as_array_mut).into_iter().flatten() {
+        if let Some(ours) = finalizer.as_str().filter(|name| name.starts_with(SDK_PREFIX)) {
+            *finalizer = blank(ours, INSTALLATION_SHAPE, "-<installation>").into();
         }
+    }
+    if object["metadata"]["labels"]["trueup.dev/ledger"].is_string() {
+        // The ledger is the SDK's own affair. Of a primary's record, full of generated keys, only its existence counts.
+        let primary = object["metadata"]["annotations"].get(PRIMARY)?;
+        return Some(json!({"record of external resources": primary}));
     }
     if is_workload(&object["apiVersion"]) {
         object.as_object_mut()?.remove("status");
@@ -58,7 +64,7 @@ pub(super) fn text(value: &Value, home: &str, other_namespaces: &BTreeSet<&str>)
         if text.parse::<Ipv4Addr>().is_ok_and(|address| address.octets()[0] == 10) {
             return "<address>".to_owned();
         }
-        let text = without_uids(text).replace(home, "<namespace>");
+        let text = blank(text, UID_SHAPE, "<uid>").replace(home, "<namespace>");
         other_namespaces.iter().fold(text, |text, other| text.replace(other, "<other namespace>"))
     };
     match value {
@@ -66,26 +72,32 @@ pub(super) fn text(value: &Value, home: &str, other_namespaces: &BTreeSet<&str>)
         Value::Array(items) => items.iter().map(|item| text(item, home, other_namespaces)).collect(),
         Value::Object(fields) => (fields.iter())
             .filter(|(key, _)| !VOLATILE_FIELDS.contains(&key.as_str()))
-            .map(|(key, field)| (string(key), text(field, home, other_namespaces)))
+            .map(|(key, field)| {
+                (string(key), if is_derived(key) { "<set>".into() } else { text(field, home, other_namespaces) })
+            })
             .collect(),
         other => other.clone(),
     }
 }
 
-fn without_uids(text: &str) -> String {
+/// Whether an annotation or a label holds a hash of UIDs and names, or a count of roll-outs.
+fn is_derived(key: &str) -> bool {
+    (key.starts_with(SDK_PREFIX) && key != PRIMARY) || key == "deployment.kubernetes.io/revision"
+}
+
+/// Replaces each stretch of `text` that has a shape, in which `x` stands for a hexadecimal digit.
+fn blank(text: &str, shape: &[u8], with: &str) -> String {
     let fits = |(&byte, &shape): (&u8, &u8)| if shape == b'-' { byte == b'-' } else { byte.is_ascii_hexdigit() };
     let (mut rest, mut plain) = (text, String::new());
-    while let Some(start) = rest.as_bytes().windows(UID_SHAPE.len()).position(|w| w.iter().zip(UID_SHAPE).all(fits)) {
-        plain.extend([&rest[..start], "<uid>"]);
-        rest = &rest[start + UID_SHAPE.len()..];
+    while let Some(start) = rest.as_bytes().windows(shape.len()).position(|w| w.iter().zip(shape).all(fits)) {
+        plain.extend([&rest[..start], with]);
+        rest = &rest[start + shape.len()..];
     }
     plain + rest
 }
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     fn secret(namespace: &str, uid: &str, time: &str, user: &str) -> Value {
@@ -93,6 +105,7 @@ mod tests {
             "apiVersion": "v1", "kind": "Secret",
             "metadata": {
                 "name": format!("login-{namespace}"), "generateName": "login-", "namespace": namespace, "uid": uid,
+                "finalizers": [format!("trueup.dev/logins-{}.dependents", &uid[24..])],
                 "resourceVersion": uid, "creationTimestamp": time, "annotations": {"trueup.dev/hash": &uid[..8]},
             },
             "data": {"url": BASE64_STANDARD.encode(format!("{user}@é{namespace}/{uid}"))},
