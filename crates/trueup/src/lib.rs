@@ -1,1 +1,74 @@
-//! A Kubernetes operator SDK.
+//! A Kubernetes operator SDK. A reconciler reads and declares; the SDK remembers both.
+#![deny(missing_docs)]
+
+mod cache;
+mod cluster;
+mod context;
+mod controller;
+mod dependents;
+mod error;
+mod key;
+mod metrics;
+mod operator;
+mod owned;
+mod redact;
+mod schedule;
+mod selector;
+mod sources;
+
+pub use k8s_openapi;
+pub use kube;
+
+pub use self::{
+    cache::Scope,
+    context::{Context, Outcome, Query, Watch},
+    controller::{Controller, Reconciler},
+    dependents::{Dependent, External, ExternalRef},
+    error::{Error, ErrorKind, Failure, Result},
+    key::{Key, Kind, Lookup, Object},
+    operator::{Handle, Operator},
+    sources::{Source, Trigger},
+};
+
+#[doc(hidden)]
+pub mod __private {
+    pub use serde_json::json;
+
+    use crate::{Error, ErrorKind, redact};
+
+    pub fn from_json<K: serde::de::DeserializeOwned>(json: serde_json::Value) -> Result<K, Error> {
+        let refuse = |path: &dyn std::fmt::Display, why: &str| {
+            Error::new(
+                ErrorKind::Rejected,
+                format_args!(
+                    "`object!` cannot make a {}: {path}: {why}",
+                    std::any::type_name::<K>().rsplit("::").next().unwrap_or_default()
+                ),
+            )
+        };
+        let mut unknown = None;
+        let mut note = |path: serde_ignored::Path<'_>| _ = unknown.get_or_insert_with(|| path.to_string());
+        let object = K::deserialize(serde_ignored::Deserializer::new(&json, &mut note)).map_err(|error| {
+            let path = serde_path_to_error::deserialize::<_, K>(&json).err().map(|error| error.path().to_string());
+            refuse(&path.unwrap_or_default(), &redact::serde(&error))
+        })?;
+        unknown.map_or(Ok(object), |path| Err(refuse(&path.replace("?.", ""), "no such field")))
+    }
+}
+
+/// Makes a typed object from JSON, as it would stand in a manifest. A field that the type does not have, or a value
+/// of the wrong type, is an error that names its path.
+///
+/// ```
+/// # use trueup::{Result, k8s_openapi::api::core::v1::Service, object};
+/// fn service(name: &str) -> Result<Service> {
+///     object!({"metadata": {"name": name}, "spec": {"selector": {"app": name}, "ports": [{"port": 80}]}})
+/// }
+/// # assert!(service("a").is_ok());
+/// ```
+#[macro_export]
+macro_rules! object {
+    ($($json:tt)+) => {
+        $crate::__private::from_json($crate::__private::json!($($json)+)).map_err($crate::Failure::from)
+    };
+}

@@ -1,0 +1,176 @@
+//! Finds where JSON values begin and end, without decoding them. It never recurses, and on malformed input it gives
+//! `None`. It does not validate: whoever decodes a value does.
+
+/// How far a scan of one object, array or string has come, so that it can go on when more bytes arrive.
+#[derive(Default)]
+pub(super) struct Nesting {
+    depth: usize,
+    in_string: bool,
+}
+
+impl Nesting {
+    /// Scans from `at` and moves it on. Returns whether the value ended there.
+    pub(super) fn advance(&mut self, json: &[u8], at: &mut usize) -> bool {
+        loop {
+            if self.in_string {
+                if !skip_string(json, at) {
+                    return false;
+                }
+                self.in_string = false;
+                if self.depth == 0 {
+                    return true;
+                }
+            }
+            let Some(byte) = json.get(*at) else { return false };
+            *at += 1;
+            match byte {
+                b'"' => self.in_string = true,
+                b'{' | b'[' => self.depth += 1,
+                b'}' | b']' => {
+                    self.depth = self.depth.saturating_sub(1);
+                    if self.depth == 0 {
+                        return true;
+                    }
+                }
+                _ => {}
+            }
+        }
+    }
+}
+
+/// Moves `at` past the closing quote. Most strings are short, so it looks at eight bytes at a time.
+#[inline]
+fn skip_string(json: &[u8], at: &mut usize) -> bool {
+    const ONES: u64 = u64::from_le_bytes([1; 8]);
+    let equal = |word: u64, byte: u8| {
+        let difference = word ^ (ONES * u64::from(byte));
+        difference.wrapping_sub(ONES) & !difference & (ONES << 7)
+    };
+    loop {
+        while let Some(word) = json.get(*at..).and_then(<[u8]>::first_chunk) {
+            let word = u64::from_le_bytes(*word);
+            let found = equal(word, b'"') | equal(word, b'\\');
+            *at += found.trailing_zeros() as usize / 8;
+            if found != 0 {
+                break;
+            }
+        }
+        match json.get(*at) {
+            None => return false,
+            Some(b'\\') => *at += 2,
+            Some(byte) => {
+                *at += 1;
+                if *byte == b'"' {
+                    return true;
+                }
+            }
+        }
+    }
+}
+
+pub(crate) struct Cursor<'a> {
+    json: &'a [u8],
+    pub(super) at: usize,
+}
+
+impl<'a> Cursor<'a> {
+    pub(super) fn new(json: &'a [u8]) -> Self {
+        Self { json, at: 0 }
+    }
+
+    /// Moves to the next byte that is neither space nor a separator.
+    pub(super) fn peek(&mut self) -> Option<u8> {
+        loop {
+            match *self.json.get(self.at)? {
+                b' ' | b'\t' | b'\r' | b'\n' | b',' | b':' => self.at += 1,
+                byte => return Some(byte),
+            }
+        }
+    }
+
+    /// Steps over a bracket, if that is what comes next.
+    pub(super) fn pass(&mut self, bracket: u8) -> Option<()> {
+        (self.peek()? == bracket).then(|| self.at += 1)
+    }
+
+    /// The next key of an object, without its quotes. `None` at the object's end.
+    pub(super) fn key(&mut self) -> Option<&'a [u8]> {
+        (self.peek()? == b'"').then_some(())?;
+        unquote(self.value()?)
+    }
+
+    /// The text of the next value. `None` at the end of an array.
+    pub(super) fn value(&mut self) -> Option<&'a [u8]> {
+        let first = self.peek()?;
+        let start = self.at;
+        match first {
+            b'}' | b']' => return None,
+            b'"' | b'{' | b'[' => Nesting::default().advance(self.json, &mut self.at).then_some(())?,
+            _ => self.at += self.json[start..].iter().position(|byte| b",}] \t\r\n".contains(byte))?,
+        }
+        self.json.get(start..self.at)
+    }
+
+    /// Enters an object and stops before the value of `key`.
+    pub(super) fn seek(&mut self, key: &str) -> Option<()> {
+        self.pass(b'{')?;
+        while self.key()? != key.as_bytes() {
+            self.value()?;
+        }
+        Some(())
+    }
+}
+
+fn unquote(value: &[u8]) -> Option<&[u8]> {
+    value.strip_prefix(b"\"")?.strip_suffix(b"\"")
+}
+
+/// The text of the value at a path of keys.
+pub(crate) fn at<'a>(json: &'a [u8], path: &[&str]) -> Option<&'a [u8]> {
+    let mut cursor = Cursor::new(json);
+    path.iter().try_for_each(|key| cursor.seek(key))?;
+    cursor.value()
+}
+
+/// The decoded value at a path of keys.
+pub(crate) fn decode<T: serde::de::DeserializeOwned>(json: &[u8], path: &[&str]) -> Option<T> {
+    serde_json::from_slice(at(json, path)?).ok()
+}
+
+/// A string that needs no escapes, such as a UID or a label.
+pub(crate) fn plain(value: &[u8]) -> Option<&str> {
+    str::from_utf8(unquote(value)?).ok()
+}
+
+pub(crate) fn members(object: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
+    let mut cursor = Cursor::new(object);
+    let entered = cursor.pass(b'{');
+    std::iter::from_fn(move || entered.and_then(|()| Some((cursor.key()?, cursor.value()?))))
+}
+
+pub(crate) fn items(array: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let mut cursor = Cursor::new(array);
+    let entered = cursor.pass(b'[');
+    std::iter::from_fn(move || entered.and_then(|()| cursor.value()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn brackets_and_quotes_inside_strings_are_text() {
+        let json = br#"{"a":"}\"\\", "b": {"long key with [ and {":[1,{"c":2}],"c":true}, "n":-1.5}"#;
+        assert_eq!(at(json, &["b", "c"]), Some(&b"true"[..]));
+        assert_eq!(decode::<String>(json, &["a"]).as_deref(), Some("}\"\\"));
+        assert_eq!(decode::<f64>(json, &["n"]), Some(-1.5));
+        assert_eq!(at(json, &["c"]), None);
+        assert_eq!(members(json).count(), 3);
+    }
+
+    #[test]
+    fn absurd_nesting_needs_no_stack() {
+        let json = format!(r#"{{"a":{}{},"b":1}}"#, "[".repeat(200_000), "]".repeat(200_000));
+        assert_eq!(decode::<u8>(json.as_bytes(), &["b"]), Some(1));
+    }
+}

@@ -1,0 +1,56 @@
+//! The right to work and write, which ends at a deadline on the local monotonic clock.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use crate::{Error, ErrorKind};
+
+/// One term of leadership. It can be extended, but once it has ended it never holds again.
+#[derive(Clone, Default)]
+pub(crate) struct Permit(Arc<Term>);
+
+#[derive(Default)]
+struct Term {
+    /// `None` when no Lease bounds it.
+    deadline: Mutex<Option<Instant>>,
+    ended: CancellationToken,
+}
+
+impl Permit {
+    pub(crate) fn extend_to(&self, deadline: Instant) {
+        if self.check().is_ok() {
+            *self.0.deadline.lock() = Some(deadline);
+        }
+    }
+
+    /// Reads the clock itself, so that a process that was frozen past the deadline sends nothing on waking.
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        if self.0.deadline.lock().is_some_and(|deadline| deadline <= Instant::now()) {
+            self.end();
+        }
+        match self.0.ended.is_cancelled() {
+            true => Err(Error::new(ErrorKind::NotLeader, "this replica no longer holds the Lease, and may not write")),
+            false => Ok(()),
+        }
+    }
+
+    /// Returns once the deadline has passed.
+    pub(crate) async fn expired(&self) {
+        while self.check().is_ok() {
+            let Some(deadline) = *self.0.deadline.lock() else { return self.0.ended.cancelled().await };
+            tokio::time::sleep_until(deadline).await;
+        }
+    }
+
+    pub(crate) fn end(&self) {
+        self.0.ended.cancel();
+    }
+
+    /// Runs a pass, and drops it where it stands if the permit ends first.
+    pub(crate) async fn run<T>(&self, pass: impl Future<Output = T>) -> Option<T> {
+        self.0.ended.run_until_cancelled(pass).await
+    }
+}

@@ -1,0 +1,202 @@
+//! Starts an operator, and steers it while it runs.
+
+use std::{any::TypeId, collections::BTreeSet, sync::Arc, time::Duration};
+
+use foldhash::HashMap;
+use futures::future::join_all;
+use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
+
+use super::{Operator, claim_names, leadership::Leadership};
+use crate::{
+    Controller, Error, Failure, Reconciler, Scope,
+    cache::{Cache, LiveScope, spawn},
+    cluster::{Cluster, Permit},
+    context::Shared,
+    controller::{Running, Surroundings},
+    metrics::Metrics,
+    owned::{Installation, Ledger},
+    redact,
+    schedule::Gate,
+};
+
+/// How long a stop waits for running passes. Kubernetes kills a Pod after 30 seconds, and the Lease is still to be
+/// handed over.
+const GRACE: Duration = Duration::from_secs(25);
+
+/// A running operator. Clones steer the same one, and dropping them all leaves it running.
+#[derive(Clone)]
+pub struct Handle(pub(super) Arc<Process>);
+
+pub(super) struct Process {
+    pub(super) around: Surroundings,
+    pub(super) controllers: Mutex<Vec<Arc<Running>>>,
+    leadership: Option<Arc<Leadership>>,
+    pub(super) stop: CancellationToken,
+}
+
+impl Operator {
+    /// Connects and starts the controllers in the background. It fails on a mistake in the wiring or the kubeconfig,
+    /// and if the cluster cannot be reached. A missing CRD or right is no failure: it is logged, and heals.
+    pub async fn start(self) -> Result<Handle, Error> {
+        self.validate()?;
+        let config = match self.config {
+            Some(config) => config,
+            None => kube::Config::infer().await.map_err(|error| bad_kubeconfig(&error))?,
+        };
+        let namespace = self.namespace.unwrap_or_else(|| config.default_namespace.clone());
+        let installation = Installation::new(&self.name, self.instance.as_ref().unwrap_or(&namespace));
+        let metrics = Arc::new(Metrics::default());
+        let connect = |config| Cluster::new(config, self.timeouts, self.dry_run, metrics.clone()).map(Arc::new);
+        let home = connect(config)?;
+        home.greet().await?;
+        let mut clusters = HashMap::from_iter([(String::new(), home)]);
+        for (name, config) in self.clusters {
+            let config = config
+                .await
+                .map_err(|why| Error::config(format_args!("cannot configure the cluster {name:?}: {why}")))?;
+            clusters.insert(name, connect(config)?);
+        }
+        let shared = Arc::new(Shared::default());
+        for setup in self.setups {
+            let (kind, value) =
+                setup().await.map_err(|why: Failure| Error::config(format_args!("a set-up step failed: {why}")))?;
+            shared.write().insert(kind, value);
+        }
+
+        let stop = CancellationToken::new();
+        let unless_started = stop.clone().drop_guard();
+        let cache = Cache::new(clusters, namespace, metrics, stop.clone());
+        let (ledger, scope) = (Ledger::open(&cache, installation.clone())?, LiveScope::of(&cache, &self.scope, None)?);
+        let around = Surroundings {
+            cache,
+            installation,
+            ledger,
+            gate: Arc::new(Gate::default()),
+            scope,
+            shared,
+            tuning: self.tuning,
+            observer: self.observer,
+        };
+        let controllers = self
+            .controllers
+            .into_iter()
+            .map(|blueprint| Running::open(blueprint, &around))
+            .collect::<Result<Vec<_>, _>>()?;
+        let leadership = (self.leader_election && !self.dry_run)
+            .then(|| Leadership::open(&around, self.lease_duration))
+            .transpose()?;
+        match &leadership {
+            Some(leadership) => leadership.start(&stop),
+            None => _ = around.gate.set(Some(Permit::default())),
+        }
+        tracing::info!(
+            installation = around.installation.name,
+            namespace = around.cache.namespace,
+            "watching {}",
+            self.scope.0.describe()
+        );
+        around.cache.run();
+        let handle = Handle(Arc::new(Process { around, controllers: Mutex::new(controllers), leadership, stop }));
+        handle.0.around.shared.write().insert(TypeId::of::<Handle>(), Arc::new(handle.clone()));
+        handle.0.controllers.lock().iter().for_each(Running::start);
+        spawn(&handle.0.stop, handle.clone().report_unknown_controllers());
+        unless_started.disarm();
+        Ok(handle)
+    }
+}
+
+pub(super) fn bad_kubeconfig(error: &(dyn std::error::Error + 'static)) -> Error {
+    // A YAML error goes on to quote the lines around it, and one could hold a token.
+    let why = redact::chain(error);
+    let why = why.lines().next().unwrap_or_default();
+    Error::config(format_args!(
+        "cannot load the kubeconfig ({why}): mend it, or name another with --kubeconfig, --context or KUBECONFIG"
+    ))
+}
+
+impl Handle {
+    /// Waits until every controller's watches have synced, or have failed and are being retried. Passes run from then
+    /// on, if this replica leads.
+    pub async fn ready(&self) {
+        let started: Vec<_> =
+            self.0.controllers.lock().iter().map(|controller| controller.started.subscribe()).collect();
+        for mut started in started {
+            self.0.stop.run_until_cancelled(started.wait_for(|started| *started)).await;
+        }
+    }
+
+    /// Whether this replica runs passes now.
+    pub fn is_leader(&self) -> bool {
+        self.0.around.gate.permit(&crate::key::Name::singleton()).is_some()
+    }
+
+    /// Changes the operator's scope. Nothing is deleted in a namespace that leaves it.
+    pub fn set_scope(&self, scope: Scope) -> Result<(), Error> {
+        self.0.around.scope.follow(&self.0.around.cache, &scope)
+    }
+
+    /// Starts another controller.
+    pub fn add_controller<R: Reconciler>(&self, controller: Controller<R>) -> Result<(), Error> {
+        let (blueprint, mut controllers) = (controller.build()?, self.0.controllers.lock());
+        claim_names(
+            &mut controllers.iter().flat_map(|running| &running.settings.names).collect(),
+            &blueprint.settings.names,
+        )?;
+        if self.0.stop.is_cancelled() {
+            return Err(Error::config("the operator has stopped"));
+        }
+        let running = Running::open(blueprint, &self.0.around)?;
+        running.start();
+        controllers.push(running);
+        Ok(())
+    }
+
+    /// Stops a controller once its running passes have ended, with the watches that only it used. Its objects and
+    /// finalizers stay. Returns whether there was one of that name.
+    pub async fn remove_controller(&self, name: &str) -> bool {
+        let Some(running) = self.0.controllers.lock().iter().find(|running| *running.name == *name).cloned() else {
+            return false;
+        };
+        running.stop().await;
+        // Only now is the name free, so that no successor works on a primary that this one still does.
+        self.0.controllers.lock().retain(|other| !Arc::ptr_eq(other, &running));
+        true
+    }
+
+    /// Lets running passes end, for up to 25 seconds, hands over the Lease, and stops.
+    pub async fn stop(&self) {
+        let Process { around, controllers, leadership, stop } = &*self.0;
+        let running = controllers.lock().clone();
+        let stop_all = || join_all(running.iter().map(|running| running.stop()));
+        if tokio::time::timeout(GRACE, stop_all()).await.is_err() {
+            tracing::warn!("some passes did not end in time, and are dropped");
+        }
+        match leadership {
+            Some(leadership) => leadership.resign().await,
+            None => around.gate.set(None).iter().for_each(Permit::end),
+        }
+        stop.cancel();
+        let added = std::mem::take(&mut *controllers.lock());
+        join_all(added.iter().map(|running| running.stop())).await;
+        around.shared.write().clear();
+    }
+
+    /// Objects of a controller that the operator does not have are never pruned, so somebody must be told.
+    async fn report_unknown_controllers(self) {
+        self.ready().await;
+        let Ok(pages) = self.0.around.ledger.pages() else { return };
+        let known: BTreeSet<_> =
+            self.0.controllers.lock().iter().flat_map(|running| running.settings.names.clone()).collect();
+        for (_, entry) in pages.kinds.iter().filter(|(_, entry)| !known.contains(&entry.controller)) {
+            let (controller, kind, id) = (&entry.controller, entry.kind(), &self.0.around.installation.id);
+            let remedy = format!(
+                "if it was renamed, add `.formerly({controller:?})`; else find them by the label {}={id}",
+                Installation::LABEL
+            );
+            tracing::warn!(
+                "the ledger has objects of {kind} by the controller {controller:?}, which this operator lacks; they are left alone: {remedy}"
+            );
+        }
+    }
+}
