@@ -1,6 +1,7 @@
 //! The `trueup` command: `new` creates an operator, and `dev` runs one on a local control plane.
 
 mod dev;
+mod new;
 
 use std::process::ExitCode;
 
@@ -10,12 +11,14 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(name = "trueup", version)]
 enum Command {
+    New(new::Options),
     Dev(dev::Options),
 }
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
     let outcome = match Command::parse() {
+        Command::New(options) => new::run(&options),
         Command::Dev(options) => dev::run(&options).await,
     };
     match outcome {

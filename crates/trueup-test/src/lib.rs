@@ -1,4 +1,4 @@
-//! Test Kubernetes operators on a real control plane.
+#![doc = include_str!("../README.md")]
 #![deny(missing_docs)]
 
 mod access;

@@ -1,6 +1,6 @@
 //! An operator under test. It runs on a thread of its own behind a proxy, so it can be stopped dead like a process.
 
-use std::{panic::AssertUnwindSafe, sync::Arc};
+use std::{io, panic::AssertUnwindSafe, sync::Arc};
 
 use anyhow::{Result, anyhow};
 use futures::{FutureExt, future::BoxFuture};
@@ -8,6 +8,8 @@ use kube::Config;
 use parking_lot::Mutex;
 use tokio::{sync::watch, time::timeout};
 use tokio_util::sync::CancellationToken;
+use tracing::Level;
+use trueup::{Handle, Operator, Scope};
 
 use crate::{Proxy, background::Background, wait::patience};
 
@@ -17,6 +19,7 @@ struct Life {
     config: Config,
     phase: watch::Sender<Phase>,
     stop: CancellationToken,
+    handle: Arc<Mutex<Option<Handle>>>,
 }
 
 #[derive(Clone)]
@@ -27,22 +30,81 @@ enum Phase {
 }
 
 /// How to start an operator, as often as a test restarts it.
+///
+/// Any function that returns an [`Operator`] converts into one. That operator then watches only the test's namespace,
+/// keeps its ledger there, and elects no leader.
 #[derive(Clone)]
 #[must_use]
-pub struct Launcher(Arc<dyn Fn(Life) -> BoxFuture<'static, Result<()>> + Send + Sync>);
+pub struct Launcher {
+    live: Arc<dyn Fn(Life) -> BoxFuture<'static, Result<()>> + Send + Sync>,
+    log_level: Level,
+}
+
+impl<F: Fn() -> Operator + Send + Sync + 'static> From<F> for Launcher {
+    fn from(operator: F) -> Self {
+        Self::custom(move |namespace| {
+            operator().namespace(namespace).scope(Scope::namespaces([namespace])).leader_election(false)
+        })
+    }
+}
 
 impl Launcher {
+    /// An operator built from the name of the test's namespace. The kit sets only its connection, so the SDK's defaults
+    /// hold: it elects a leader, and watches the whole cluster, other tests' namespaces included.
+    pub fn custom(operator: impl Fn(&str) -> Operator + Send + Sync + 'static) -> Self {
+        Self::new(move |life| {
+            let operator = operator(&life.config.default_namespace).config(life.config);
+            async move {
+                let Some(handle) = life.stop.run_until_cancelled(operator.start()).await else { return Ok(()) };
+                let handle = life.handle.lock().insert(handle?).clone();
+                if life.stop.run_until_cancelled(handle.ready()).await.is_some() {
+                    life.phase.send_replace(Phase::Ready);
+                }
+                life.stop.cancelled().await;
+                handle.stop().await;
+                Ok(())
+            }
+            .boxed()
+        })
+    }
+
     /// An operator written on anything else: a future that runs until it is dropped. It should keep to the
     /// configuration's `default_namespace`, and counts as ready at once.
     pub fn plain<F>(run: impl Fn(Config) -> F + Send + Sync + 'static) -> Self
     where
         F: Future<Output = Result<()>> + Send + 'static,
     {
-        Self(Arc::new(move |life| {
+        Self::new(move |life| {
             life.phase.send_replace(Phase::Ready);
             let running = life.stop.run_until_cancelled_owned(run(life.config));
             async { running.await.unwrap_or(Ok(())) }.boxed()
-        }))
+        })
+    }
+
+    /// How much goes into [`TestOperator::logs`]. Default: `INFO`.
+    pub fn log_level(self, log_level: Level) -> Self {
+        Self { log_level, ..self }
+    }
+
+    fn new(live: impl Fn(Life) -> BoxFuture<'static, Result<()>> + Send + Sync + 'static) -> Self {
+        Self { live: Arc::new(live), log_level: Level::INFO }
+    }
+}
+
+/// Keeps an operator's log, and prints it where the test harness shows it on a failure.
+#[derive(Clone, Default)]
+struct Log(Arc<Mutex<String>>);
+
+impl io::Write for Log {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let text = String::from_utf8_lossy(bytes);
+        eprint!("{text}");
+        self.0.lock().push_str(&text);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 
@@ -55,6 +117,7 @@ pub struct TestOperator {
     running: Mutex<Option<(Life, Background)>>,
     launcher: Mutex<Launcher>,
     phase: watch::Sender<Phase>,
+    log: Log,
     proxy: Proxy,
 }
 
@@ -63,7 +126,13 @@ impl TestOperator {
     /// the way to restrict its rights, or to script faults for its first requests.
     pub fn start(proxy: Proxy, operator: impl Into<Launcher>) -> Self {
         let phase = watch::Sender::new(Phase::Starting);
-        let this = Self { running: Mutex::default(), launcher: Mutex::new(operator.into()), phase, proxy };
+        let this = Self {
+            running: Mutex::default(),
+            launcher: Mutex::new(operator.into()),
+            phase,
+            log: Log::default(),
+            proxy,
+        };
         this.relaunch(None);
         this
     }
@@ -73,7 +142,26 @@ impl TestOperator {
         &self.proxy
     }
 
-    /// Waits until its caches have synced.
+    /// The SDK's handle on its present life, to change its scope or its controllers.
+    ///
+    /// # Panics
+    /// If it is not running, has not connected yet, or is a [`Launcher::plain`] one.
+    pub fn handle(&self) -> Handle {
+        let handle = self.running.lock().as_ref().and_then(|(life, _)| life.handle.lock().clone());
+        handle.expect("the operator has no handle: wait until it is `ready`")
+    }
+
+    /// All that it has logged, across restarts. A subscriber that the test installs does not get these logs.
+    pub fn logs(&self) -> String {
+        self.log.0.lock().clone()
+    }
+
+    /// Waits until it has logged `text`.
+    pub async fn wait_log(&self, text: &str) {
+        crate::eventually(&format!("the operator logs {text:?}"), async || self.log.0.lock().contains(text)).await;
+    }
+
+    /// Waits for [`Handle::ready`].
     pub async fn ready(&self) {
         if let Phase::Ended(outcome) = self.reach("become ready", |phase| !matches!(phase, Phase::Starting)).await {
             panic!("the operator is not running: {}", outcome.err().as_deref().unwrap_or("it has stopped"));
@@ -119,11 +207,19 @@ impl TestOperator {
             *launcher = replacement;
         }
         self.phase.send_replace(Phase::Starting);
-        let life = Life { config: self.proxy.config(), phase: self.phase.clone(), stop: CancellationToken::new() };
+        let life = Life {
+            config: self.proxy.config(),
+            phase: self.phase.clone(),
+            stop: CancellationToken::new(),
+            handle: Arc::default(),
+        };
         let thread = Background::new("operator").expect("could not start a thread for the operator");
-        let (launcher, lived) = (launcher.clone(), life.clone());
+        let (launcher, lived, log) = (launcher.clone(), life.clone(), self.log.clone());
         thread.spawn(async move {
-            let outcome = AssertUnwindSafe(async { (launcher.0)(lived.clone()).await }).catch_unwind().await;
+            let logger = tracing_subscriber::fmt().with_max_level(launcher.log_level).with_ansi(false);
+            // For all tasks of this thread, to its end.
+            std::mem::forget(tracing::subscriber::set_default(logger.with_writer(move || log.clone()).finish()));
+            let outcome = AssertUnwindSafe(async { (launcher.live)(lived.clone()).await }).catch_unwind().await;
             let outcome = outcome.unwrap_or_else(|panic| Err(anyhow!("it panicked: {}", panic_message(&*panic))));
             let outcome = outcome.map_err(|error| format!("{error:#}"));
             // A test that is waiting for something else would otherwise time out with no hint of this.

@@ -4,10 +4,11 @@
 mod project;
 mod samples;
 
-use std::{path::PathBuf, process::Command, time::Duration};
+use std::{net::Ipv4Addr, path::PathBuf, process::Command, time::Duration};
 
 use anyhow::{Result, bail, ensure};
 use tokio::{
+    net::TcpStream,
     signal::unix::{SignalKind, signal},
     time::{Instant, sleep},
 };
@@ -18,7 +19,8 @@ use self::{
     samples::Progress,
 };
 
-const INSPECT_FLAG: &str = "--inspect-bind-address";
+/// How long an operator must live before `--once` believes in it, when no sample can prove that it works.
+const PROBATION: Duration = Duration::from_secs(3);
 const TICK: Duration = Duration::from_millis(200);
 
 /// Build an operator, and run it with its samples on a local control plane.
@@ -87,51 +89,48 @@ async fn session(
     let plane = plane.insert(builder.start().await?);
 
     println!("Starting {}", binary.name);
-    let (process, inspection_port) = start_operator(binary, plane, &options.operator_flags).await?;
-    let operator = operator.insert(process);
+    let inspection_port = free_port()?;
+    let operator = operator.insert(start_operator(binary, plane, inspection_port, &options.operator_flags)?);
 
     let mut progress = Progress::apply(plane.client(), samples, &crds).await?;
     if !options.once {
         let kubectl = Package::kubectl().program("kubectl").await?;
         println!("\nTo play with it from another terminal:\n\n    export KUBECONFIG={}", plane.kubeconfig().display());
         println!("    {} get {}\n", kubectl.display(), crds.first().map_or("all", |crd| &crd.spec.names.plural));
-        if let Some(port) = inspection_port {
-            println!("Why did it run, and why is it not ready? See http://127.0.0.1:{port}/");
-        }
         println!("Ctrl-C stops everything, and discards the cluster.\n");
     }
 
-    let (started, mut announced) = (Instant::now(), false);
+    let (started, mut announced, mut linked) = (Instant::now(), false, options.once);
     loop {
+        if !linked && TcpStream::connect((Ipv4Addr::LOCALHOST, inspection_port)).await.is_ok() {
+            println!("Why did it run, and why is it not ready? See http://127.0.0.1:{inspection_port}/");
+            linked = true;
+        }
         let waiting = progress.report().await?;
         if let Some(status) = operator.exit_status() {
             bail!("{} ended ({status})", binary.name);
         }
         if waiting.is_empty() && !announced {
-            println!("{}", progress.summary());
+            let idle = "No sample has a Ready condition to wait for.";
+            println!("{}", if progress.is_empty() { idle } else { "All samples are Ready." });
             announced = true;
         }
-        if options.once && waiting.is_empty() {
+        if options.once && waiting.is_empty() && (!progress.is_empty() || started.elapsed() >= PROBATION) {
             return Ok(());
         }
-        if options.once && started.elapsed() >= options.timeout {
+        if options.once && !waiting.is_empty() && started.elapsed() >= options.timeout {
             bail!("not Ready after {}:\n  {}", humantime::format_duration(options.timeout), waiting.join("\n  "));
         }
         sleep(TICK).await;
     }
 }
 
-/// Returns the process, and its inspection page's port unless the user chose an address.
-async fn start_operator(binary: &Binary, plane: &ControlPlane, flags: &[String]) -> Result<(Process, Option<u16>)> {
+fn start_operator(binary: &Binary, plane: &ControlPlane, inspection_port: u16, flags: &[String]) -> Result<Process> {
     let kubeconfig = plane.kubeconfig();
     let mut command = Command::new(&binary.path);
-    // The variable is for any client that the operator builds by itself.
-    command.env("KUBECONFIG", &kubeconfig).arg("--kubeconfig").arg(&kubeconfig);
-    let port = flags.iter().all(|flag| !flag.starts_with(INSPECT_FLAG)).then(free_port).transpose()?;
-    command.args(port.map(|port| format!("{INSPECT_FLAG}=127.0.0.1:{port}"))).args(flags);
-    let mut process = Process::spawn(&mut command)?;
-    if let Some(port) = port {
-        process.wait_for_port(port).await?;
-    }
-    Ok((process, port))
+    // KUBECONFIG is for any client that the operator builds by itself.
+    command.arg("--kubeconfig").arg(&kubeconfig).env("KUBECONFIG", &kubeconfig).env_remove("TRUEUP_CONTEXT");
+    // A variable, so that the user's own --inspect-bind-address wins.
+    command.env("TRUEUP_INSPECT_BIND_ADDRESS", format!("127.0.0.1:{inspection_port}"));
+    Process::spawn(command.args(flags))
 }

@@ -83,9 +83,8 @@ impl Progress {
         Ok(waiting)
     }
 
-    /// What to say once nothing is waited for.
-    pub(super) fn summary(&self) -> &'static str {
-        if self.followed.is_empty() { "No sample has a Ready condition to wait for." } else { "All samples are Ready." }
+    pub(super) fn is_empty(&self) -> bool {
+        self.followed.is_empty()
     }
 }
 

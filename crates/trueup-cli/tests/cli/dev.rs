@@ -62,9 +62,8 @@ async fn nothing_is_left_after_ctrl_c_or_a_kill() {
     for signal in [Signal::INT, Signal::KILL] {
         let log = project.path().join(format!("{signal:?}.log"));
         let mut dev = Process::spawn_logged(&mut trueup(project.path(), &["dev"]), &log).unwrap();
-        dev.wait_until(async || fs::read_to_string(&log).unwrap().contains("Ctrl-C")).await.unwrap();
+        dev.wait_until(async || fs::read_to_string(&log).unwrap().contains("See http://127.0.0.1:")).await.unwrap();
         let output = dev.output();
-        assert!(output.contains("See http://127.0.0.1:"), "{output}");
         let kubeconfig = output.lines().find_map(|line| line.trim().strip_prefix("export KUBECONFIG=")).unwrap();
         let folder = Path::new(kubeconfig).parent().unwrap();
         let running = processes_in(folder).join("\n");

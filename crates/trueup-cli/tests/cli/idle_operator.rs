@@ -24,8 +24,8 @@ fn main() {
     match arguments.last().unwrap().as_str() {
         "crds" => print!("{CRD}"),
         "--fail" => std::process::exit(7),
-        inspect => {
-            let address = inspect.strip_prefix("--inspect-bind-address=").unwrap();
+        _ => {
+            let address = std::env::var("TRUEUP_INSPECT_BIND_ADDRESS").unwrap();
             std::net::TcpListener::bind(address).unwrap().incoming().for_each(drop);
         }
     }

@@ -1,6 +1,7 @@
 //! The `trueup` command, run as a user runs it.
 
 mod dev;
+mod new;
 
 use std::{path::Path, process::Command};
 

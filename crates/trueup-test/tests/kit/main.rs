@@ -2,6 +2,7 @@
 
 mod control_plane;
 mod namespace;
+mod operator;
 mod process;
 mod proxy;
 mod sweep;
