@@ -76,3 +76,11 @@ async fn nothing_is_left_after_ctrl_c_or_a_kill() {
         eventually("everything is gone", async || processes_in(folder).is_empty() && !folder.exists()).await;
     }
 }
+
+#[test]
+fn the_demo_brings_its_samples_to_ready() {
+    let example = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../examples/webpage");
+    let printed = run(&mut trueup(&example, &["dev", "--once"]), true);
+    assert!(printed.lines().any(|line| line.starts_with("WebPage ") && line.ends_with(": Ready")), "{printed}");
+    assert!(printed.contains("All samples are Ready."), "{printed}");
+}
