@@ -23,6 +23,10 @@ async fn a_greeting_gets_a_message_that_follows_it() {
     assert_eq!(message().await, "Hello, Kubernetes!");
 
     operator.proxy().take_writes().await;
+    ns.delete::<ConfigMap>("hello").await;
+    assert_eq!(message().await, "Hello, Kubernetes!");
+    operator.proxy().assert_writes(&["patch configmaps hello"]).await;
+
     operator.restart().await;
     operator.proxy().assert_no_writes().await;
 }
