@@ -18,6 +18,7 @@ mod sources;
 
 pub use k8s_openapi;
 pub use kube;
+pub use prometheus_client;
 
 pub use self::{
     cache::Scope,

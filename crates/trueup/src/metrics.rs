@@ -1,6 +1,8 @@
 //! What an operator counts. Names and labels are controller-runtime's wherever the meaning is the same, so that its
 //! dashboards work. No label names an object.
 
+use std::{sync::atomic::AtomicU64, time::Duration};
+
 use prometheus_client::{
     metrics::{
         counter::Counter,
@@ -10,6 +12,8 @@ use prometheus_client::{
     },
     registry::Registry,
 };
+
+use crate::key::KindId;
 
 type Labels = Vec<(&'static str, String)>;
 type Timings = Family<Labels, Histogram, fn() -> Histogram>;
@@ -58,6 +62,46 @@ families! {
     skipped: Counters = Family::default(), "trueup_writes_skipped", "Writes not sent, as nothing had changed";
     pruned: Counters = Family::default(), "trueup_objects_pruned", "Objects deleted, as nothing declares them";
     decodes: Counters = Family::default(), "trueup_cache_decodes", "Cached objects decoded, by kind";
+}
+
+/// Whether a name is in the families of the SDK's own metrics.
+pub(crate) fn is_reserved(name: &str) -> bool {
+    ["controller_runtime_", "workqueue_", "rest_client_", "leader_election_", "trueup_"]
+        .iter()
+        .any(|prefix| name.starts_with(prefix))
+}
+
+/// One watch at the time of a scrape.
+pub(crate) struct WatchSample {
+    pub(crate) kind: KindId,
+    /// Its kind is optional and not installed, so it has nothing to hear.
+    pub(crate) absent: bool,
+    pub(crate) failing: bool,
+    pub(crate) silent_for: Duration,
+    pub(crate) objects: usize,
+    pub(crate) bytes: usize,
+}
+
+/// The cache's gauges, summed by kind, so that the number of series does not grow with that of namespaces.
+pub(crate) fn of_watches(watches: &[WatchSample]) -> Registry {
+    let mut registry = Registry::default();
+    let mut gauge = |name: &str, help: &str, fold: fn(f64, &WatchSample) -> f64| {
+        let family = Family::<Labels, Gauge<f64, AtomicU64>>::default();
+        for watch in watches.iter().filter(|watch| !watch.absent) {
+            let labels = vec![("group", watch.kind.group.to_string()), ("kind", watch.kind.to_string())];
+            let series = family.get_or_create_owned(&labels);
+            series.set(fold(series.get(), watch));
+        }
+        registry.register(name, help, family);
+    };
+    gauge("trueup_cache_objects", "Objects in the cache", |sum, watch| sum + watch.objects as f64);
+    gauge("trueup_cache_bytes", "What the cached objects take up", |sum, watch| sum + watch.bytes as f64);
+    gauge("trueup_watches", "Watches", |sum, _| sum + 1.0);
+    gauge("trueup_watches_failing", "Watches whose last attempt failed", |sum, watch| sum + f64::from(watch.failing));
+    gauge("trueup_watch_silence_seconds", "The longest time since a watch heard from the server", |longest, watch| {
+        longest.max(watch.silent_for.as_secs_f64())
+    });
+    registry
 }
 
 /// One controller's own series, looked up once.

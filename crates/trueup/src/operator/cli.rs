@@ -6,7 +6,7 @@ use clap::{ArgAction, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use tracing_subscriber::filter::Targets;
 
-use super::{Operator, crds::yaml, handle::bad_kubeconfig, logs};
+use super::{Operator, crds::yaml, endpoints::Address, handle::bad_kubeconfig, logs};
 use crate::{Error, Scope, controller::Tuning};
 
 #[derive(Parser)]
@@ -24,6 +24,8 @@ enum Command {
     Run,
     /// Print the CRDs as YAML; needs no cluster
     Crds,
+    /// Take this installation's finalizers off every primary, for an uninstall; runs no cleanup
+    Release,
 }
 
 #[derive(Args)]
@@ -64,6 +66,15 @@ struct StandardFlags {
     /// Run each primary that has been idle for this long [default: never]
     #[arg(long, env = "TRUEUP_RESYNC", value_parser = duration, value_name = "DURATION")]
     resync: Option<Duration>,
+    /// Serve /healthz and /readyz here, such as :8081 [default: nowhere]
+    #[arg(long, env = "TRUEUP_HEALTH_PROBE_BIND_ADDRESS", value_name = "ADDRESS")]
+    health_probe_bind_address: Option<Address>,
+    /// Serve /metrics here, such as :8080 [default: nowhere]
+    #[arg(long, env = "TRUEUP_METRICS_BIND_ADDRESS", value_name = "ADDRESS")]
+    metrics_bind_address: Option<Address>,
+    /// Serve the inspection page here, such as 127.0.0.1:8082 [default: nowhere]
+    #[arg(long, env = "TRUEUP_INSPECT_BIND_ADDRESS", value_name = "ADDRESS")]
+    inspect_bind_address: Option<Address>,
     /// How logs are written to standard error
     #[arg(long, env = "TRUEUP_LOG_FORMAT", default_value = "text")]
     log_format: logs::Format,
@@ -117,6 +128,9 @@ impl Operator {
             self.scope = Scope::labelled(selector);
         }
         self.leader_election = flags.leader_elect.unwrap_or(self.leader_election);
+        self.addresses.health = flags.health_probe_bind_address.clone().unwrap_or(self.addresses.health);
+        self.addresses.metrics = flags.metrics_bind_address.clone().unwrap_or(self.addresses.metrics);
+        self.addresses.inspect = flags.inspect_bind_address.clone().unwrap_or(self.addresses.inspect);
         let (concurrency, resync) = (flags.concurrency.map(usize::from), flags.resync);
         self.tuning =
             Tuning { concurrency, first_retry: flags.retry_first, longest_retry: flags.retry_longest, resync };
@@ -128,6 +142,11 @@ impl Operator {
         self.validate()?;
         match command.unwrap_or(Command::Run) {
             Command::Crds => print(&yaml(&self.crds)?),
+            Command::Release => {
+                let released = self.with_kubeconfig(&flags).await?.release().await?;
+                released.iter().for_each(|primary| print(&format!("released {primary}\n")));
+                print("no finalizer of this installation is left\n");
+            }
             Command::Run => {
                 let mut signal = std::pin::pin!(stop_signal()?);
                 let handle = tokio::select! {

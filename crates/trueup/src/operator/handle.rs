@@ -1,13 +1,13 @@
 //! Starts an operator, and steers it while it runs.
 
-use std::{any::TypeId, collections::BTreeSet, sync::Arc, time::Duration};
+use std::{any::TypeId, collections::BTreeSet, net::SocketAddr, sync::Arc, time::Duration};
 
 use foldhash::HashMap;
 use futures::future::join_all;
 use parking_lot::Mutex;
-use tokio_util::sync::CancellationToken;
+use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::{Operator, claim_names, leadership::Leadership};
+use super::{Operator, claim_names, endpoints::Endpoints, leadership::Leadership};
 use crate::{
     Controller, Error, Failure, Reconciler, Scope,
     cache::{Cache, LiveScope, spawn},
@@ -32,52 +32,21 @@ pub(super) struct Process {
     pub(super) around: Surroundings,
     pub(super) controllers: Mutex<Vec<Arc<Running>>>,
     leadership: Option<Arc<Leadership>>,
+    pub(super) addresses: Endpoints<Option<SocketAddr>>,
     pub(super) stop: CancellationToken,
 }
 
 impl Operator {
     /// Connects and starts the controllers in the background. It fails on a mistake in the wiring or the kubeconfig,
     /// and if the cluster cannot be reached. A missing CRD or right is no failure: it is logged, and heals.
-    pub async fn start(self) -> Result<Handle, Error> {
-        self.validate()?;
-        let config = match self.config {
-            Some(config) => config,
-            None => kube::Config::infer().await.map_err(|error| bad_kubeconfig(&error))?,
-        };
-        let namespace = self.namespace.unwrap_or_else(|| config.default_namespace.clone());
-        let installation = Installation::new(&self.name, self.instance.as_ref().unwrap_or(&namespace));
-        let metrics = Arc::new(Metrics::default());
-        let connect = |config| Cluster::new(config, self.timeouts, self.dry_run, metrics.clone()).map(Arc::new);
-        let home = connect(config)?;
-        home.greet().await?;
-        let mut clusters = HashMap::from_iter([(String::new(), home)]);
-        for (name, config) in self.clusters {
-            let config = config
-                .await
-                .map_err(|why| Error::config(format_args!("cannot configure the cluster {name:?}: {why}")))?;
-            clusters.insert(name, connect(config)?);
-        }
-        let shared = Arc::new(Shared::default());
+    pub async fn start(mut self) -> Result<Handle, Error> {
+        let (around, unless_started) = self.connect().await?;
+        let (listeners, stop) = (self.addresses.bind().await?, unless_started.token().clone());
         for setup in self.setups {
             let (kind, value) =
                 setup().await.map_err(|why: Failure| Error::config(format_args!("a set-up step failed: {why}")))?;
-            shared.write().insert(kind, value);
+            around.shared.write().insert(kind, value);
         }
-
-        let stop = CancellationToken::new();
-        let unless_started = stop.clone().drop_guard();
-        let cache = Cache::new(clusters, namespace, metrics, stop.clone());
-        let (ledger, scope) = (Ledger::open(&cache, installation.clone())?, LiveScope::of(&cache, &self.scope, None)?);
-        let around = Surroundings {
-            cache,
-            installation,
-            ledger,
-            gate: Arc::new(Gate::default()),
-            scope,
-            shared,
-            tuning: self.tuning,
-            observer: self.observer,
-        };
         let controllers = self
             .controllers
             .into_iter()
@@ -97,12 +66,54 @@ impl Operator {
             self.scope.0.describe()
         );
         around.cache.run();
-        let handle = Handle(Arc::new(Process { around, controllers: Mutex::new(controllers), leadership, stop }));
+        let (controllers, addresses) = (Mutex::new(controllers), listeners.addresses());
+        let handle = Handle(Arc::new(Process { around, controllers, leadership, addresses, stop }));
         handle.0.around.shared.write().insert(TypeId::of::<Handle>(), Arc::new(handle.clone()));
         handle.0.controllers.lock().iter().for_each(Running::start);
         spawn(&handle.0.stop, handle.clone().report_unknown_controllers());
+        listeners.serve(&handle, self.registry);
         unless_started.disarm();
         Ok(handle)
+    }
+
+    /// Checks the wiring and reaches the clusters. All that the cache starts ends when the guard is dropped.
+    pub(super) async fn connect(&mut self) -> Result<(Surroundings, DropGuard), Error> {
+        self.validate()?;
+        let config = match self.config.take() {
+            Some(config) => config,
+            None => kube::Config::infer().await.map_err(|error| bad_kubeconfig(&error))?,
+        };
+        let namespace = self.namespace.take().unwrap_or_else(|| config.default_namespace.clone());
+        let installation = self.installation(&namespace);
+        let (metrics, timeouts, dry_run) = (Arc::new(Metrics::default()), self.timeouts, self.dry_run);
+        let connect = |config| Cluster::new(config, timeouts, dry_run, metrics.clone()).map(Arc::new);
+        let home = connect(config)?;
+        home.greet().await?;
+        let mut clusters = HashMap::from_iter([(String::new(), home)]);
+        for (name, config) in std::mem::take(&mut self.clusters) {
+            let config = config
+                .await
+                .map_err(|why| Error::config(format_args!("cannot configure the cluster {name:?}: {why}")))?;
+            clusters.insert(name, connect(config)?);
+        }
+        let stop = CancellationToken::new().drop_guard();
+        let cache = Cache::new(clusters, namespace, metrics, stop.token().clone());
+        let (ledger, scope) = (Ledger::open(&cache, installation.clone())?, LiveScope::of(&cache, &self.scope, None)?);
+        let around = Surroundings {
+            cache,
+            installation,
+            ledger,
+            gate: Arc::new(Gate::default()),
+            scope,
+            shared: Arc::new(Shared::default()),
+            tuning: self.tuning,
+            observer: self.observer.take(),
+        };
+        Ok((around, stop))
+    }
+
+    pub(super) fn installation(&self, namespace: &str) -> Installation {
+        Installation::new(&self.name, self.instance.as_deref().unwrap_or(namespace))
     }
 }
 
@@ -166,7 +177,7 @@ impl Handle {
 
     /// Lets running passes end, for up to 25 seconds, hands over the Lease, and stops.
     pub async fn stop(&self) {
-        let Process { around, controllers, leadership, stop } = &*self.0;
+        let Process { around, controllers, leadership, stop, .. } = &*self.0;
         let running = controllers.lock().clone();
         let stop_all = || join_all(running.iter().map(|running| running.stop()));
         if tokio::time::timeout(GRACE, stop_all()).await.is_err() {

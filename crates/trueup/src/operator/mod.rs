@@ -2,12 +2,16 @@
 
 mod cli;
 mod crds;
+mod endpoints;
 mod handle;
+mod health;
 mod leadership;
 mod logs;
+mod release;
 
 use std::{
     any::{Any, TypeId},
+    collections::BTreeSet,
     sync::Arc,
     time::Duration,
 };
@@ -15,7 +19,9 @@ use std::{
 use futures::{FutureExt, future::BoxFuture};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::CustomResourceExt;
+use prometheus_client::registry::Registry;
 
+use self::endpoints::{Address, Endpoints};
 pub use self::handle::Handle;
 use crate::{
     Controller, Error, Reconciler, Result, Scope,
@@ -46,6 +52,10 @@ pub struct Operator {
     timeouts: Timeouts,
     tuning: Tuning,
     setups: Vec<Setup>,
+    addresses: Endpoints<Address>,
+    /// The user's own metrics.
+    registry: Registry,
+    metric_names: BTreeSet<String>,
     dry_run: bool,
     observer: Option<Arc<dyn Observer>>,
     mistake: Option<Error>,
@@ -73,6 +83,9 @@ impl Operator {
             timeouts: Timeouts::default(),
             tuning: Tuning::default(),
             setups: Vec::new(),
+            addresses: Endpoints::default(),
+            registry: Registry::default(),
+            metric_names: BTreeSet::new(),
             dry_run: false,
             observer: None,
             mistake: (!is_dns_label(name) || name.len() > 50).then(refusal),
