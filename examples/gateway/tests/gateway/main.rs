@@ -1,0 +1,1 @@
+//! The gateway on a real control plane.
