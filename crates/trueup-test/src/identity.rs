@@ -8,7 +8,7 @@ use k8s_openapi::api::{
 };
 use kube::Api;
 use parking_lot::Mutex;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::{Access, Proxy, TestNamespace, access::random_name, eventually, namespace::convert};
 
@@ -72,6 +72,14 @@ impl Identity {
     /// Adds rights in every namespace, and on cluster-scoped kinds.
     pub async fn grant_cluster_wide(&self, rules: impl IntoIterator<Item = PolicyRule>) {
         self.bind(None, rules.into_iter().collect()).await;
+    }
+
+    /// Adds the rights of the Roles and ClusterRoles in what [`trueup::Operator::manifests`] gives.
+    pub async fn grant_manifests(&self, manifests: &[Value]) {
+        for role in manifests.iter().filter(|object| object["kind"] == "Role" || object["kind"] == "ClusterRole") {
+            let namespace = role["metadata"]["namespace"].as_str().map(|name| self.home.existing(name));
+            self.bind(namespace, convert(&role["rules"])).await;
+        }
     }
 
     /// Takes away all rights granted through this value. Watches that are already open stay open.

@@ -42,10 +42,12 @@ pub struct Launcher {
 
 impl<F: Fn() -> Operator + Send + Sync + 'static> From<F> for Launcher {
     fn from(operator: F) -> Self {
-        Self::custom(move |namespace| {
-            operator().namespace(namespace).scope(Scope::namespaces([namespace])).leader_election(false)
-        })
+        Self::custom(move |namespace| confine(operator(), namespace))
     }
+}
+
+pub(crate) fn confine(operator: Operator, namespace: &str) -> Operator {
+    operator.namespace(namespace).scope(Scope::namespaces([namespace])).leader_election(false)
 }
 
 impl Launcher {

@@ -27,7 +27,7 @@ pub use self::{
     dependents::{Dependent, External, ExternalRef},
     error::{Error, ErrorKind, Failure, Result},
     key::{Key, Kind, Lookup, Object},
-    operator::{Handle, Operator},
+    operator::{Handle, Operator, Plan},
     sources::{Source, Trigger},
 };
 

@@ -15,11 +15,13 @@ use kube::{
 };
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
+use trueup::Operator;
 
 use crate::{
     Access, ControlPlane, Identity, Launcher, Manifest, Proxy, TestOperator,
     access::random_name,
     manifest::{FIELD_MANAGER, explain},
+    operator::confine,
     wait::patience,
 };
 
@@ -48,6 +50,12 @@ impl TestNamespace {
         let labels: BTreeMap<_, _> = labels.iter().copied().collect();
         this.create::<Namespace>(&convert(json!({"metadata": {"name": this.name(), "labels": labels}}))).await;
         this
+    }
+
+    /// Another namespace, which is there already.
+    pub(crate) fn existing(&self, name: &str) -> Self {
+        let access = self.access.in_namespace(name);
+        Self { client: access.client(), access, ..self.clone() }
     }
 
     /// Its name.
@@ -98,6 +106,18 @@ impl TestNamespace {
     /// Runs an operator behind its own proxy, scoped to this namespace, and waits until it is ready.
     pub async fn run(&self, operator: impl Into<Launcher>) -> TestOperator {
         let operator = TestOperator::start(self.proxy(), operator);
+        operator.ready().await;
+        operator
+    }
+
+    /// As [`run`](Self::run), with only the rights that the operator's own `manifests` grants for this namespace.
+    pub async fn run_with_own_rights(&self, operator: impl Fn() -> Operator + Send + Sync + 'static) -> TestOperator {
+        let (identity, manifests) =
+            (self.identity("operator").await, confine(operator(), self.name()).manifests("test"));
+        identity
+            .grant_manifests(&manifests.unwrap_or_else(|error| panic!("the operator has no manifests: {error}")))
+            .await;
+        let operator = TestOperator::start(identity.proxy(), operator);
         operator.ready().await;
         operator
     }

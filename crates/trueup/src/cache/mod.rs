@@ -25,7 +25,7 @@ pub use self::scope::Scope;
 pub(crate) use self::{
     entry::{Decoded, Entry, Text},
     scan::{MANAGER_PREFIX, OWNER},
-    scope::LiveScope,
+    scope::{LiveScope, Rule},
     shelf::Shelf,
     store::{Change, Index, KeysOf},
     view::{Listing, Notice, Origin, View, ViewSpec},

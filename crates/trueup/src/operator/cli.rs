@@ -6,7 +6,7 @@ use clap::{ArgAction, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use tracing_subscriber::filter::Targets;
 
-use super::{Operator, crds::yaml, endpoints::Address, handle::bad_kubeconfig, logs};
+use super::{Operator, carried, crds::yaml, endpoints::Address, handle::bad_kubeconfig, logs};
 use crate::{Error, Scope, controller::Tuning};
 
 #[derive(Parser)]
@@ -24,6 +24,14 @@ enum Command {
     Run,
     /// Print the CRDs as YAML; needs no cluster
     Crds,
+    /// Print everything that installs the operator in --namespace, with the flags given here; needs no cluster
+    Manifests {
+        /// The image to run
+        #[arg(long, env = "TRUEUP_IMAGE")]
+        image: String,
+    },
+    /// Show what would be created, changed and deleted, and write nothing; exits 1 for changes, 2 on error
+    Plan,
     /// Take this installation's finalizers off every primary, for an uninstall; runs no cleanup
     Release,
 }
@@ -100,16 +108,16 @@ impl Operator {
     /// As [`main`](Self::main), with flags of the operator's own, from which `wire` finishes it. Every command parses
     /// them, so none should be required: make it an `Option`, and refuse its absence in [`setup`](Self::setup).
     pub async fn main_with<F: Args>(self, wire: impl FnOnce(Self, F) -> Self) -> ExitCode {
-        let command = F::augment_args(Cli::command().name(self.name.clone())).mut_args(|arg| {
+        let mut command = F::augment_args(Cli::command().name(self.name.clone())).mut_args(|arg| {
             let required = arg.is_required_set();
             arg.global(!required)
         });
-        let matches = command.get_matches();
+        let matches = command.get_matches_mut();
         let (cli, own) = Cli::from_arg_matches(&matches)
             .and_then(|cli| Ok((cli, F::from_arg_matches(&matches)?)))
             .unwrap_or_else(|error| error.exit());
         logs::init(cli.flags.log_format, cli.flags.log_level.clone());
-        match wire(self, own).with_flags(&cli.flags).execute(cli).await {
+        match wire(self, own).with_flags(&cli.flags).execute(cli, || carried::flags(&command, &matches)).await {
             Ok(code) => code,
             Err(error) => {
                 _ = writeln!(std::io::stderr(), "error: {error}");
@@ -138,10 +146,20 @@ impl Operator {
         self.lease_duration(lease_duration)
     }
 
-    async fn execute(self, Cli { command, flags }: Cli) -> Result<ExitCode, Error> {
+    async fn execute(
+        self,
+        Cli { command, flags }: Cli,
+        carried: impl FnOnce() -> Vec<String>,
+    ) -> Result<ExitCode, Error> {
         self.validate()?;
         match command.unwrap_or(Command::Run) {
             Command::Crds => print(&yaml(&self.crds)?),
+            Command::Manifests { image } => print(&yaml(&self.manifests_with(&image, carried())?)?),
+            Command::Plan => {
+                let plan = self.with_kubeconfig(&flags).await?.plan().await?;
+                print(&plan.to_string());
+                return Ok(if plan.failures().is_empty() { u8::from(!plan.changes().is_empty()) } else { 2 }.into());
+            }
             Command::Release => {
                 let released = self.with_kubeconfig(&flags).await?.release().await?;
                 released.iter().for_each(|primary| print(&format!("released {primary}\n")));

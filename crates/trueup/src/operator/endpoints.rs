@@ -12,7 +12,11 @@ use http::{StatusCode, header};
 use prometheus_client::{encoding::prometheus_text, registry::Registry};
 use tokio::net::TcpListener;
 
-use super::{Handle, Operator, health::Health};
+use super::{
+    Handle, Operator,
+    health::Health,
+    inspect::{self, History},
+};
 use crate::{Error, cache::spawn, metrics};
 
 /// Where to listen, written as Go programs take it.
@@ -95,7 +99,7 @@ impl Listeners {
     }
 
     /// Serves until the operator stops. `registry` holds the user's own metrics.
-    pub(super) fn serve(self, handle: &Handle, mut registry: Registry) {
+    pub(super) fn serve(self, handle: &Handle, mut registry: Registry, history: Arc<History>) {
         let serve = |(address, listener): (SocketAddr, TcpListener), what: &str, routes: Router<Handle>| {
             tracing::info!("serving {what} on {address}");
             let (routes, stop) = (routes.with_state(handle.clone()), handle.0.stop.clone());
@@ -120,7 +124,8 @@ impl Listeners {
             serve(listener, "metrics", Router::new().route("/metrics", get(scrape)));
         }
         if let Some(listener) = self.inspect {
-            serve(listener, "the inspection page", Router::new().route("/", get(health)));
+            let routes = inspect::routes(handle, history, listener.0.ip().to_canonical().is_loopback());
+            serve(listener, "the inspection page", routes);
         }
     }
 }

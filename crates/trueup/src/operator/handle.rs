@@ -7,7 +7,12 @@ use futures::future::join_all;
 use parking_lot::Mutex;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::{Operator, claim_names, endpoints::Endpoints, leadership::Leadership};
+use super::{
+    Operator, claim_names,
+    endpoints::{Address, Endpoints},
+    inspect::History,
+    leadership::Leadership,
+};
 use crate::{
     Controller, Error, Failure, Reconciler, Scope,
     cache::{Cache, LiveScope, spawn},
@@ -40,6 +45,10 @@ impl Operator {
     /// Connects and starts the controllers in the background. It fails on a mistake in the wiring or the kubeconfig,
     /// and if the cluster cannot be reached. A missing CRD or right is no failure: it is logged, and heals.
     pub async fn start(mut self) -> Result<Handle, Error> {
+        let history = Arc::new(History::default());
+        if self.addresses.inspect != Address::Off {
+            self.observer = Some(history.clone());
+        }
         let (around, unless_started) = self.connect().await?;
         let (listeners, stop) = (self.addresses.bind().await?, unless_started.token().clone());
         for setup in self.setups {
@@ -71,7 +80,7 @@ impl Operator {
         handle.0.around.shared.write().insert(TypeId::of::<Handle>(), Arc::new(handle.clone()));
         handle.0.controllers.lock().iter().for_each(Running::start);
         spawn(&handle.0.stop, handle.clone().report_unknown_controllers());
-        listeners.serve(&handle, self.registry);
+        listeners.serve(&handle, self.registry, history);
         unless_started.disarm();
         Ok(handle)
     }

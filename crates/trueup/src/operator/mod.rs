@@ -1,12 +1,18 @@
 //! The process: its builder, the handle on a running one, its command line, and leadership.
 
+mod carried;
 mod cli;
 mod crds;
+mod diff;
 mod endpoints;
 mod handle;
 mod health;
+mod inspect;
 mod leadership;
 mod logs;
+mod manifests;
+mod plan;
+mod rbac;
 mod release;
 
 use std::{
@@ -22,7 +28,7 @@ use kube::CustomResourceExt;
 use prometheus_client::registry::Registry;
 
 use self::endpoints::{Address, Endpoints};
-pub use self::handle::Handle;
+pub use self::{handle::Handle, plan::Plan};
 use crate::{
     Controller, Error, Reconciler, Result, Scope,
     cluster::Timeouts,

@@ -24,7 +24,7 @@ pub(crate) use self::{
     ledger::{Ledger, OwnedKind},
     prune::Doomed,
     record::Recorded,
-    stamp::CLEANUP,
+    stamp::{CLEANUP, STAMP},
     verdict::Knowledge,
     writer::{Planned, Primary, State, Writer, Written},
 };

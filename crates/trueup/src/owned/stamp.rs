@@ -7,7 +7,7 @@ use crate::{
     key::{KindId, Name},
 };
 
-pub(super) const STAMP: &str = "trueup.dev/stamp";
+pub(crate) const STAMP: &str = "trueup.dev/stamp";
 /// Stands in a stamp for the dependent of an object that cleanup applied. One that `reconcile` applied has none.
 pub(crate) const CLEANUP: &str = "(cleanup)";
 
