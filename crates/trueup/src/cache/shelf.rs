@@ -25,7 +25,7 @@ use super::{
 };
 use crate::{
     Error, ErrorKind,
-    cluster::{Cluster, Request, Verb},
+    cluster::{Account, Cluster, Request, Verb},
     key::{KindId, Name},
     metrics::Metrics,
 };
@@ -277,8 +277,12 @@ impl Shelf {
 
     /// Reads an object from the server, and brings the stores up to date with what it finds.
     pub(crate) async fn fetch(&self, name: &Name) -> Result<Option<Arc<Entry>>, Error> {
+        self.fetch_as(None, name).await
+    }
+
+    pub(crate) async fn fetch_as(&self, account: Option<&Account>, name: &Name) -> Result<Option<Arc<Entry>>, Error> {
         let cached = self.watchers_of(name).iter().find_map(|watcher| watcher.state.lock().store.get(name).cloned());
-        match self.exchange(name, Request::on(Verb::Get, self.kind(), name)).await {
+        match self.exchange(name, Request::on(Verb::Get, self.kind(), name).acting_as(account)).await {
             Ok(answer) => Ok(Some(answer.entry)),
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 cached.inspect(|cached| self.bury(name, &cached.uid));
@@ -289,7 +293,13 @@ impl Shelf {
     }
 
     /// Deletes this very object, and with `unchanged` only in this very state. Returns whether it is gone already.
-    pub(crate) async fn delete(&self, entry: &Entry, unchanged: bool, propagation: &str) -> Result<bool, Error> {
+    pub(crate) async fn delete(
+        &self,
+        account: Option<&Account>,
+        entry: &Entry,
+        unchanged: bool,
+        propagation: &str,
+    ) -> Result<bool, Error> {
         let mut options = json!({"propagationPolicy": propagation, "preconditions": {"uid": entry.uid}});
         if unchanged && entry.version != 0 {
             options["preconditions"]["resourceVersion"] = entry.version.to_string().into();
@@ -298,7 +308,8 @@ impl Shelf {
             // The server ignores the query of a DELETE that has a body.
             options["dryRun"] = Value::from(["All"]);
         }
-        let answer = match self.cluster.send(Request::on(Verb::Delete, self.kind(), &entry.name).body(&options)).await {
+        let request = Request::on(Verb::Delete, self.kind(), &entry.name).body(&options).acting_as(account);
+        let answer = match self.cluster.send(request).await {
             Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
             _ if self.cluster.dry_run => return Ok(true),
             answer => answer.unwrap_or_default(),

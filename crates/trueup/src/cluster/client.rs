@@ -6,16 +6,19 @@ use kube::client::Body;
 use serde_json::{Map, Value, json};
 use tower::BoxError;
 
-use super::{Cluster, Permit, unusable};
+use super::{Account, Cluster, Permit, unusable};
 use crate::Error;
 
 impl Cluster {
-    pub(crate) fn client(&self, permit: Permit) -> Result<kube::Client, Error> {
+    pub(crate) fn client(&self, permit: Permit, account: Option<&Account>) -> Result<kube::Client, Error> {
+        let mut identity = http::HeaderMap::new();
+        account.map(|account| self.impersonate(account, &mut identity)).transpose()?;
         // kube's own stack, since exec and port-forward need HTTP/1.1.
         let connect = || kube::Client::try_from(self.config.clone()).map_err(|error| unusable(&self.config, &error));
         let (plain, dry_run) = (self.plain.get_or_init(connect).clone()?, self.dry_run);
         let guarded = tower::service_fn(move |mut request: Request<Body>| {
             let (plain, permit) = (plain.clone(), permit.clone());
+            request.headers_mut().extend(identity.clone());
             async move {
                 if request.method() != Method::GET || request.headers().contains_key(http::header::UPGRADE) {
                     permit.check()?;

@@ -1,6 +1,7 @@
 //! The one door for requests. Each has a deadline, is counted, is never retried here, and fails with an error that
 //! holds no value from an object. In a dry run every write is sent as one.
 
+mod account;
 mod client;
 mod permit;
 mod request;
@@ -19,8 +20,12 @@ use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
 use tokio::time::timeout;
 
-use self::transport::{Response, Transport};
+use self::{
+    account::Reviews,
+    transport::{Response, Transport},
+};
 pub(crate) use self::{
+    account::{Account, Question},
     permit::Permit,
     request::{Request, Verb},
 };
@@ -51,6 +56,7 @@ pub(crate) struct Cluster {
     metrics: Arc<Metrics>,
     counters: Mutex<HashMap<(http::Method, Option<u16>), Counter>>,
     with_status: Mutex<HashMap<KindId, bool>>,
+    reviews: Reviews,
 }
 
 impl Cluster {
@@ -62,7 +68,17 @@ impl Cluster {
     ) -> Result<Self, Error> {
         let transport = Transport::new(&config).map_err(|error| unusable(&config, &*error))?;
         let (plain, counters, with_status) = Default::default();
-        Ok(Self { config, transport, plain, timeouts, dry_run, metrics, counters, with_status })
+        Ok(Self {
+            config,
+            transport,
+            plain,
+            timeouts,
+            dry_run,
+            metrics,
+            counters,
+            with_status,
+            reviews: Reviews::default(),
+        })
     }
 
     /// Sends a request and reads its whole answer.
@@ -112,7 +128,8 @@ impl Cluster {
     }
 
     async fn start(&self, request: &Request<'_>) -> Result<Response, Error> {
-        let http = request.to_http(self.dry_run)?;
+        let mut http = request.to_http(self.dry_run)?;
+        request.account.map(|account| self.impersonate(account, http.headers_mut())).transpose()?;
         let method = http.method().clone();
         let response = self.transport.send(http).await;
         self.count(method, response.as_ref().ok().map(|response| response.status.as_u16()));

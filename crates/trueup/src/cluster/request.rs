@@ -7,7 +7,7 @@ use http::{Method, header};
 use kube::{client::Body, core::Status};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
-use super::LARGEST_OBJECT;
+use super::{Account, LARGEST_OBJECT};
 use crate::{
     Error, ErrorKind,
     key::{KindId, Name},
@@ -57,12 +57,13 @@ pub(crate) struct Request<'a> {
     query: String,
     body: Bytes,
     metadata_only: bool,
+    pub(super) account: Option<&'a Account>,
 }
 
 impl<'a> Request<'a> {
     pub(crate) fn new(verb: Verb, kind: &'a KindId, namespace: &'a str, name: &'a str) -> Self {
         let (query, body) = Default::default();
-        Self { verb, kind, namespace, name, subresource: "", query, body, metadata_only: false }
+        Self { verb, kind, namespace, name, subresource: "", query, body, metadata_only: false, account: None }
     }
 
     pub(crate) fn on(verb: Verb, kind: &'a KindId, name: &'a Name) -> Self {
@@ -71,6 +72,11 @@ impl<'a> Request<'a> {
 
     pub(crate) fn subresource(self, subresource: &'a str) -> Self {
         Self { subresource, ..self }
+    }
+
+    /// Sends it as this account. `None` is the operator itself.
+    pub(crate) fn acting_as(self, account: Option<&'a Account>) -> Self {
+        Self { account, ..self }
     }
 
     /// Adds a query parameter, unless its value is empty.
@@ -173,12 +179,14 @@ impl<'a> Request<'a> {
         let user = message.split_once("User \"").and_then(|(_, rest)| rest.split('"').next()).unwrap_or("the operator");
         let verb = message.split_once("\" cannot ").and_then(|(_, rest)| rest.split(' ').next()).unwrap_or_default();
         let (plural, group) = (&self.kind.plural, &self.kind.group);
+        if let Some(account) = self.account.filter(|_| verb == "impersonate") {
+            let remedy = format!("grant {user} the verb \"impersonate\" on \"serviceaccounts\"");
+            return Error::new(ErrorKind::Forbidden, format_args!("forbidden to act as {account}: {remedy}"));
+        }
         let subresource = if self.subresource.is_empty() { String::new() } else { format!("/{}", self.subresource) };
         let remedy = format!("grant {user} the verb {verb:?} on \"{plural}{subresource}\" in the API group {group:?}");
-        Error::new(
-            ErrorKind::Forbidden,
-            format_args!("forbidden to {self}: {remedy} (the `manifests` command prints the rights needed)"),
-        )
+        let hint = if self.account.is_none() { " (the `manifests` command prints the rights needed)" } else { "" };
+        Error::new(ErrorKind::Forbidden, format_args!("forbidden to {self}: {remedy}{hint}"))
     }
 }
 

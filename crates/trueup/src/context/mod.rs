@@ -1,5 +1,6 @@
 //! [`Context`], the typed face of a pass.
 
+mod access;
 mod input;
 mod inputs;
 mod pass;
@@ -133,7 +134,7 @@ impl<P> Context<P> {
     /// As [`client`](Self::client), for a cluster that was given to [`Operator::cluster`](crate::Operator::cluster).
     pub fn client_in(&self, cluster: &str) -> Result<kube::Client, Error> {
         self.check_reads()?;
-        self.pass.inputs.cache.cluster(cluster)?.client(self.pass.writer.permit.clone())
+        self.pass.inputs.cache.cluster(cluster)?.client(self.pass.writer.permit.clone(), self.pass.writer.account())
     }
 
     /// What a [`setup`](crate::Operator::setup) step made, by its type. The operator's [`Handle`](crate::Handle) is

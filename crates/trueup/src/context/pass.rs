@@ -14,6 +14,7 @@ use tokio::time::Instant;
 
 use super::{
     Declared, Input, Inputs, Outcome, Role,
+    access::Read,
     query::{Place, Terms},
 };
 use crate::{
@@ -43,6 +44,8 @@ pub(crate) struct Notes {
     pub(crate) reads: Reads,
     /// The inputs opened at run time that this pass may use.
     pub(super) watching: Vec<Arc<Input>>,
+    /// The kinds that are opened only once the pass's account is found to have the right to some read of them.
+    pub(super) deferred: Vec<Declared>,
     /// All that the pass decoded.
     pub(crate) decoded: Vec<Arc<Decoded>>,
     /// Something failed or was skipped, so the pass cannot tell what is no longer wanted.
@@ -99,6 +102,9 @@ impl Pass {
 
     /// Opens an input for this pass, and keeps it open for as long as the primary's passes use it.
     pub(crate) fn watch(&self, declared: &Declared) -> Result<Arc<Input>, Error> {
+        if declared.role == Role::Owned {
+            self.authorise(&declared.kind, Read::Any(self.writer.default_namespace()))?;
+        }
         let input = self.inputs.at_run_time(declared)?;
         let mut notes = self.notes.lock();
         notes.reads.hold(token(("input", input.topics.state())), || input.clone());

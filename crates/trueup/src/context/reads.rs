@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Context, Input, Query, Role, Watch};
+use super::{Context, Input, Query, Role, Watch, access::Read};
 use crate::{
     Error, ErrorKind, Kind, Lookup, Object, Source,
     cache::Entry,
@@ -29,7 +29,7 @@ impl<P> Context<P> {
     /// The objects that match a query, by namespace and name. One that cannot be decoded, or a namespace that may not
     /// be read, is left out and named in an Event; the pass then prunes nothing.
     pub fn list<K: Object>(&self, query: Query<K>) -> Result<Vec<Arc<K>>, Error> {
-        self.reading(&query.kind.id, Role::Read, &query.terms, |input| {
+        self.reading(&query.kind.id, Role::Read, Read::List(&query.terms.place), &query.terms, |input| {
             Ok(self.decode_all(input, &self.pass.list(input, &query.terms)?))
         })
     }
@@ -41,8 +41,10 @@ impl<P> Context<P> {
 
     /// All objects of a kind that this primary owns.
     pub fn list_owned<K: Object>(&self, kind: &Kind<K>) -> Result<Vec<Arc<K>>, Error> {
-        self.reading(&kind.id, Role::Owned, &"objects", |input| {
-            Ok(self.decode_all(input, &self.pass.list_owned(input)?))
+        self.reading(&kind.id, Role::Owned, Read::Any(self.pass.writer.default_namespace()), &"objects", |input| {
+            let entries = self.pass.list_owned(input)?;
+            entries.iter().try_for_each(|entry| self.pass.authorise(input.kind(), Read::of(&entry.name)))?;
+            Ok(self.decode_all(input, &entries))
         })
     }
 
@@ -50,7 +52,7 @@ impl<P> Context<P> {
     /// no primary's passes ask for it any more. `manifests` cannot know of it: add a
     /// [`rule`](crate::Controller::rule).
     pub fn reads<K: Object>(&self, watch: impl Into<Watch<K>>) -> Result<(), Error> {
-        self.failing(self.pass.watch(&watch.into().declared).map(drop))
+        self.failing(self.pass.watch_to_read(watch.into().declared))
     }
 
     /// As [`reads`](Self::reads), for a kind to [`apply`](Self::apply).
@@ -96,18 +98,21 @@ impl<P> Context<P> {
         &self,
         kind: &KindId,
         role: Role,
+        asked: Read<'_>,
         what: &dyn std::fmt::Display,
         read: impl FnOnce(&Input) -> Result<T, Error>,
     ) -> Result<T, Error> {
         let excused = |input: Arc<Input>| {
             read(&input).or_else(|error| if input.excuses(&error) { Ok(T::default()) } else { Err(error) })
         };
-        self.failing(self.pass.input(kind, role, what).and_then(excused))
+        let input = self.pass.admit(kind, role, asked).and_then(|()| self.pass.input(kind, role, what));
+        self.failing(input.and_then(excused))
     }
 
     fn by_name<K: Object>(&self, role: Role, key: &impl Lookup<K>) -> Result<Option<Arc<K>>, Error> {
         let (kind, namespace, name) = key.parts();
-        self.reading(&kind.id, role, &name, |input| {
+        let asked = Read::One(namespace.unwrap_or(self.pass.writer.default_namespace()), name);
+        self.reading(&kind.id, role, asked, &name, |input| {
             let name: Name = self.pass.name(input, namespace, name)?;
             let Some(entry) = self.pass.get(input, &name)? else { return Ok(None) };
             let (object, decoded) =

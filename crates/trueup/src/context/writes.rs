@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::PodTemplateSpec;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::{Context, Input, Pass, Role, name_of};
+use super::{Context, Input, Pass, Role, access::Read, name_of};
 use crate::{
     Error, ErrorKind, Object,
     cache::{Entry, Shelf},
@@ -32,6 +32,8 @@ impl Pass {
     pub(crate) fn declare(&self, input: &Input, body: Value, dependent: &Arc<str>) -> Result<Desired, Error> {
         self.when_readable(input, || input.view.check_attached())?;
         let desired = self.writer.declare(&input.view, body, dependent)?;
+        // An apply that is skipped answers from the cache.
+        self.authorise(input.kind(), Read::of(&desired.name))?;
         self.when_readable(input, || input.view.get(&desired.name))?;
         Ok(desired)
     }
@@ -174,6 +176,7 @@ impl<P> Context<P> {
             if in_manifests && !input.declared.may_patch {
                 return Err(self.undeclared("patched", &located, "patches"));
             }
+            self.pass.authorise(input.kind(), Read::of(&located.entry.name))?;
             input.view.whole(&located.entry)?;
         }
         let Located { shelf, entry, .. } = located;

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use futures::FutureExt;
-use k8s_openapi::api::rbac::v1::PolicyRule;
+use k8s_openapi::api::{core::v1::ServiceAccount, rbac::v1::PolicyRule};
 use kube::core::object::HasStatus;
 use schemars::JsonSchema;
 
@@ -13,7 +13,7 @@ use super::{
     steps::{Decode, Hooks, Steps},
 };
 use crate::{
-    Context, Dependent, Error, Object, Result, Scope, Source, Trigger, Watch,
+    Context, Dependent, Error, Key, Object, Result, Scope, Source, Trigger, Watch,
     context::{Declared, FAR, Role},
     dependents::{Graph, Node},
     key::KindId,
@@ -161,6 +161,7 @@ impl<R: Reconciler> Controller<R> {
         let hooks = Hooks {
             reconciler,
             decode,
+            acts_as: None,
             before: None,
             more_dependents: None,
             cleanup: None,
@@ -248,6 +249,27 @@ impl<R: Reconciler> Controller<R> {
     ) -> Self {
         self.hooks.before = Some(Box::new(check));
         self
+    }
+
+    /// Gives each pass the rights of a ServiceAccount, for primaries whose authors are trusted less than the operator.
+    /// Default: the operator's own rights.
+    ///
+    /// The pass writes, prunes and uses [`Context::client`] as that account. It needs `get` on each object that it
+    /// reads or applies and `list` for each list, though they come from shared caches. A kind named at run time is
+    /// watched only once such a read is allowed; for a kind to own, that is `get` in the primary's namespace, else the
+    /// operator's. A revoked right to read lasts for up to 30 seconds. The primary, its Events and the ledger are
+    /// still written as the operator.
+    ///
+    /// While the account does not exist, passes wait. If it is gone when the primary is deleted, what can no longer be
+    /// deleted is left behind and named in an Event, so that a namespace's deletion does not hang.
+    pub fn acts_as(mut self, account: impl Fn(&R::Primary) -> Key<ServiceAccount> + Send + Sync + 'static) -> Self {
+        self.hooks.acts_as = Some(Box::new(account));
+        self.rule(PolicyRule {
+            api_groups: Some(vec![String::new()]),
+            resources: Some(vec!["serviceaccounts".into()]),
+            verbs: vec!["get".into(), "impersonate".into()],
+            ..PolicyRule::default()
+        })
     }
 
     /// Lets passes read a source.

@@ -4,10 +4,11 @@
 use std::sync::Arc;
 
 use futures::{FutureExt, future::BoxFuture};
+use k8s_openapi::api::core::v1::ServiceAccount;
 
 use super::Reconciler;
 use crate::{
-    Context, Error, ErrorKind, Failure, Outcome, Result,
+    Context, Error, ErrorKind, Failure, Key, Outcome, Result,
     context::Pass,
     dependents::{Function, Graph, Node, Removal, nothing_to_tear_down, remove_cleanups_objects},
     error::Severity,
@@ -19,6 +20,7 @@ pub(super) type Decode<P> = fn(Option<&Primary>) -> Result<Arc<P>, Error>;
 type Cleanup<R> =
     Box<dyn for<'a> Fn(&'a R, &'a Context<<R as Reconciler>::Primary>) -> BoxFuture<'a, Result<()>> + Send + Sync>;
 type Predicate<P> = Box<dyn Fn(&P) -> bool + Send + Sync>;
+type ActsAs<P> = Box<dyn Fn(&P) -> Key<ServiceAccount> + Send + Sync>;
 type Notice<P> = Box<dyn Fn(Arc<P>) -> BoxFuture<'static, ()> + Send + Sync>;
 type Nodes<P> = Vec<Arc<Node<P>>>;
 
@@ -26,6 +28,7 @@ type Nodes<P> = Vec<Arc<Node<P>>>;
 pub(super) struct Hooks<R: Reconciler> {
     pub(super) reconciler: R,
     pub(super) decode: Decode<R::Primary>,
+    pub(super) acts_as: Option<ActsAs<R::Primary>>,
     pub(super) before: Option<Function<R::Primary, ()>>,
     pub(super) more_dependents: Option<Function<R::Primary, Nodes<R::Primary>>>,
     pub(super) cleanup: Option<Cleanup<R>>,
@@ -71,6 +74,7 @@ impl<R: Reconciler> Steps<R> {
     fn context(&self, pass: &Arc<Pass>) -> Result<Context<R::Primary>, Error> {
         let primary = (self.hooks.decode)(pass.writer.primary.as_ref())
             .inspect_err(|error| pass.writer.warn("Undecodable", error))?;
+        self.hooks.acts_as.as_ref().map(|account| pass.act_as(&account(&primary))).transpose()?;
         Ok(Context::new(pass.clone(), primary))
     }
 
@@ -105,6 +109,7 @@ impl<R: Reconciler> Steps<R> {
             let needed = hooks.cleanup_when.as_ref().is_none_or(|needed| needed(&cx.primary));
             writer.set_finalizer(&writer.identity.cleanup_finalizers, needed).await?;
         }
+        pass.check_account()?;
         if let Some(before) = &hooks.before {
             cx.trust(before(&cx.primary, &cx))?;
         }

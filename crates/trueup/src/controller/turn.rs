@@ -128,6 +128,7 @@ impl Running {
             schedule: self.schedule.clone(),
             scope: self.inputs.scopes[0].clone(),
             permit: permit.clone(),
+            account: Default::default(),
             name,
             primary,
             causes,

@@ -86,7 +86,7 @@ pub(crate) fn nothing_to_tear_down(pass: &Pass) -> Result<bool, Error> {
 pub(crate) async fn remove_cleanups_objects(pass: &Pass) -> Result<(), Error> {
     pass.writer.forget_claims();
     for doomed in unclaimed(pass).0.iter().filter(|doomed| doomed.dependent == CLEANUP) {
-        pass.writer.prune(doomed, false).await?;
+        pass.prune(doomed, false).await?;
     }
     Ok(())
 }
@@ -261,7 +261,7 @@ impl<P: Send + Sync + 'static> Removal<P> {
         let still_there =
             |what: std::fmt::Arguments<'_>| Failure::waiting(format_args!("{what} is not gone yet")).reason("Deleting");
         match item {
-            Item::Object(doomed) if !pass.writer.prune(doomed, self.ordered).await? => {
+            Item::Object(doomed) if !pass.prune(doomed, self.ordered).await? => {
                 Err(still_there(format_args!("{} {}", doomed.view.kind(), doomed.entry.name)))
             }
             Item::Object(_) => Ok(()),

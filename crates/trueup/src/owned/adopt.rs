@@ -32,8 +32,9 @@ impl Apply<'_> {
             return Ok(existing.clone());
         }
         // The cache keeps only our own entries.
-        let shelf = &self.view.shelf;
-        let live = shelf.cluster.send(Request::on(Verb::Get, self.kind(), &self.name).metadata_only(true)).await?;
+        let (shelf, account) = (&self.view.shelf, self.writer.account());
+        let read = Request::on(Verb::Get, self.kind(), &self.name).metadata_only(true).acting_as(account);
+        let live = shelf.cluster.send(read).await?;
         let mut entries = json::decode::<Vec<Value>>(&live, &["metadata", "managedFields"]).unwrap_or_default();
         let taken = |entry: &mut Value| {
             let ours =
@@ -55,6 +56,6 @@ impl Apply<'_> {
         let version = json::decode::<Value>(&live, &["metadata", "resourceVersion"]);
         let patch = json!({"metadata": {"uid": existing.uid, "resourceVersion": version, "managedFields": entries}});
         let request = Request::on(Verb::Merge, self.kind(), &self.name).body(&patch);
-        self.writer.write(shelf, &self.name, Some(existing), request, false).await
+        self.writer.write(account, shelf, &self.name, Some(existing), request, false).await
     }
 }

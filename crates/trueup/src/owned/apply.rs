@@ -268,7 +268,8 @@ impl Apply<'_> {
         let request = Request::on(Verb::Apply, self.kind(), &self.name).param("force", "true").body(&body);
         let guarded = body["metadata"].get("resourceVersion").is_some();
         drop(body);
-        let entry = self.writer.write(&self.view.shelf, &self.name, before, request, guarded).await?;
+        let entry =
+            self.writer.write(self.writer.account(), &self.view.shelf, &self.name, before, request, guarded).await?;
         self.writer.count_write(self.kind(), &self.name);
         Ok(entry)
     }
@@ -306,7 +307,7 @@ impl Apply<'_> {
 
     /// Finds out whose the object is that has our name. `Ok` if there is none after all.
     async fn look_at_obstacle(&self) -> Result<(), Error> {
-        let live = self.view.shelf.fetch(&self.name).await?;
+        let live = self.view.shelf.fetch_as(self.writer.account(), &self.name).await?;
         let claimed = live.as_ref().map(|live| self.check_claim(&Title::of(self.kind(), live, &live.text())));
         let mut state = self.writer.state.lock();
         let found = &mut state.written.rare().found;
@@ -368,7 +369,7 @@ impl Apply<'_> {
         match updated.await {
             Err(error) if error.kind() == ErrorKind::Conflict => {
                 self.writer.state.lock().written.rare().found.remove(&self.object);
-                self.view.shelf.fetch(&self.name).await.and(Err(error))
+                self.view.shelf.fetch_as(self.writer.account(), &self.name).await.and(Err(error))
             }
             Err(error) if error.kind() == ErrorKind::Immutable => self.replace(existing, error).await,
             updated => updated,
@@ -409,7 +410,7 @@ impl Apply<'_> {
         let shelf = &self.view.shelf;
         let trial = Request::on(Verb::Create, self.kind(), &self.name).param("dryRun", "All").body(&self.first_body());
         // The name is checked last, so "already exists" means that validation and admission passed.
-        match shelf.cluster.send(trial).await {
+        match shelf.cluster.send(trial.acting_as(self.writer.account())).await {
             Err(error) if error.kind() != ErrorKind::Conflict => return Err(error),
             _ => tracing::info!("replacing {} {}: {refusal}", self.kind(), self.name),
         }

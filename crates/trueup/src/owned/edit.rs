@@ -10,7 +10,7 @@ use super::{Primary, Writer, fields, graft::merge_patch, writer::gone};
 use crate::{
     Error, ErrorKind,
     cache::{Entry, Shelf, json},
-    cluster::{Request, Verb},
+    cluster::{Account, Request, Verb},
 };
 
 const ATTEMPTS: usize = 8;
@@ -19,6 +19,7 @@ impl Writer {
     /// Sends the patch that `patch_of` gives for the object's latest state, if any. `None` if the object is gone.
     async fn edit(
         &self,
+        account: Option<&Account>,
         shelf: &Shelf,
         mut entry: Arc<Entry>,
         subresource: &str,
@@ -33,11 +34,11 @@ impl Writer {
                 version => version.to_string().into(),
             };
             let request = Request::on(Verb::Merge, kind, &name).subresource(subresource).body(&patch);
-            let refusal = match self.write(shelf, &name, Some(&entry), request, true).await {
+            let refusal = match self.write(account, shelf, &name, Some(&entry), request, true).await {
                 Err(error) if matches!(error.kind(), ErrorKind::Conflict | ErrorKind::NotFound) => error,
                 written => return written.map(Some),
             };
-            match Box::pin(shelf.fetch(&name)).await?.filter(|live| live.uid == entry.uid) {
+            match Box::pin(shelf.fetch_as(account, &name)).await?.filter(|live| live.uid == entry.uid) {
                 None => return Ok(None),
                 Some(_) if refusal.kind() == ErrorKind::NotFound => {
                     return Err(Error::config(format_args!(
@@ -60,7 +61,7 @@ impl Writer {
         patch_of: &(dyn Fn(&Entry) -> Result<Option<Value>, Error> + Sync),
     ) -> Result<Option<Arc<Entry>>, Error> {
         let _alone = self.editing.lock().await;
-        let edited = self.edit(&primary.shelf, self.latest(primary), subresource, patch_of).await?;
+        let edited = self.edit(None, &primary.shelf, self.latest(primary), subresource, patch_of).await?;
         self.state.lock().edited.clone_from(&edited);
         Ok(edited)
     }
@@ -94,7 +95,7 @@ impl Writer {
             .filter(|primary| primary.entry.uid == entry.uid && primary.shelf.kind() == kind)
         {
             Some(primary) => self.edit_primary(primary, subresource, &patch_of).await?,
-            None => self.edit(shelf, entry, subresource, &patch_of).await?,
+            None => self.edit(self.account(), shelf, entry, subresource, &patch_of).await?,
         };
         let edited = edited.ok_or_else(|| gone(kind, &name))?;
         if edited.version != version {
@@ -164,11 +165,13 @@ impl Writer {
         propagation: &str,
     ) -> Result<bool, Error> {
         self.permit.check()?;
-        let deleted = Box::pin(shelf.delete(entry, unchanged, propagation)).await;
+        let deleted = Box::pin(shelf.delete(self.account(), entry, unchanged, propagation)).await;
         match &deleted {
             Ok(_) => self.plan(shelf.kind(), &entry.name, Some(entry), None),
             // So that the next pass decides on what is there now.
-            Err(error) if error.kind() == ErrorKind::Conflict => _ = Box::pin(shelf.fetch(&entry.name)).await?,
+            Err(error) if error.kind() == ErrorKind::Conflict => {
+                _ = Box::pin(shelf.fetch_as(self.account(), &entry.name)).await?
+            }
             Err(_) => {}
         }
         deleted

@@ -1,6 +1,6 @@
 //! The writing side of one pass: who writes, under which permit, and what has been claimed and seen so far.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
@@ -11,7 +11,7 @@ use super::{Identity, Ledger, Note, churn::Churn, verdict::Claimant};
 use crate::{
     Error, ErrorKind,
     cache::{Entry, LiveScope, Shelf},
-    cluster::{Permit, Request},
+    cluster::{Account, Permit, Request},
     key::{KindId, Name, token},
     schedule::{Cause, Schedule},
 };
@@ -74,6 +74,8 @@ pub(crate) struct Writer {
     /// The controller's.
     pub(crate) scope: Arc<LiveScope>,
     pub(crate) permit: Permit,
+    /// Who the pass acts as, if not as the operator. It is set before any of the user's code has a context.
+    pub(crate) account: OnceLock<Account>,
     pub(crate) name: Name,
     /// `None` for a global reconciler.
     pub(crate) primary: Option<Primary>,
@@ -134,6 +136,10 @@ impl Writer {
         self.ledger.is_dry_run()
     }
 
+    pub(crate) fn account(&self) -> Option<&Account> {
+        self.account.get()
+    }
+
     pub(crate) fn uid(&self) -> &str {
         self.primary.as_ref().map_or("", |primary| &primary.entry.uid)
     }
@@ -181,6 +187,7 @@ impl Writer {
     /// Sends a write. Under a version precondition, its answer holds nobody else's edit.
     pub(super) async fn write(
         &self,
+        account: Option<&Account>,
         shelf: &Shelf,
         name: &Name,
         before: Option<&Entry>,
@@ -190,7 +197,7 @@ impl Writer {
         self.permit.check()?;
         let (kind, request) = (shelf.kind(), request.param("fieldManager", self.identity.manager()));
         tracing::debug!("{request}");
-        let answer = Box::pin(shelf.exchange(name, request)).await?;
+        let answer = Box::pin(shelf.exchange(name, request.acting_as(account))).await?;
         self.plan(kind, name, before, (!answer.gone).then_some(&answer.entry));
         let mut state = self.state.lock();
         if guarded || !(state.looked_at.contains(&kind.object(name)) || state.looked_at.contains(&kind.identity())) {
