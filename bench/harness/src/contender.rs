@@ -41,6 +41,17 @@ pub(crate) enum Job<'a> {
     Aggregate,
 }
 
+impl Job<'_> {
+    /// The package and the binary that do this job on trueup.
+    fn our_program(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Cache(_) => ("trueup-bench", "trueup-cache"),
+            Self::WebPage(_) => ("webpage-operator", "webpage-operator"),
+            Self::Aggregate => ("gateway-operator", "gateway-operator"),
+        }
+    }
+}
+
 impl Contender {
     pub(crate) const ALL: &[Self] =
         &[Self::Trueup, Self::KubeRuntime, Self::ControllerRuntime, Self::Josdk, Self::BareClient];
@@ -49,9 +60,14 @@ impl Contender {
         !matches!(self, Self::Trueup | Self::BareClient)
     }
 
-    pub(crate) fn build(self) -> Result<()> {
+    pub(crate) fn build(self, jobs: &[Job]) -> Result<()> {
+        // With the harness's package selected, the dependencies have the features that they were just built with.
+        let mut ours = String::from("cargo build --release -p trueup-bench");
+        ours.extend(
+            jobs.iter().map(|job| job.our_program()).map(|(package, bin)| format!(" -p {package} --bin {bin}")),
+        );
         let (dir, line) = match self {
-            Self::Trueup => (".", "cargo build --release -p trueup-bench -p webpage-operator -p gateway-operator"),
+            Self::Trueup => (".", ours.as_str()),
             Self::KubeRuntime => ("bench/peers/kube-runtime", "cargo build --release --target-dir ../../../target"),
             Self::ControllerRuntime => {
                 ("bench/peers/controller-runtime", "go build -o ../../../target/bench/controller-runtime")
@@ -76,9 +92,7 @@ impl Contender {
 
     pub(crate) fn command(self, job: Job, kubeconfig: &Path) -> Command {
         let mut command = match (self, job) {
-            (Self::Trueup | Self::BareClient, Job::Cache(_)) => Command::new(built("release/trueup-cache")),
-            (Self::Trueup | Self::BareClient, Job::WebPage(_)) => Command::new(built("release/webpage-operator")),
-            (Self::Trueup | Self::BareClient, Job::Aggregate) => Command::new(built("release/gateway-operator")),
+            (Self::Trueup | Self::BareClient, _) => Command::new(built("release").join(job.our_program().1)),
             (Self::KubeRuntime, _) => Command::new(built("release/kube-runtime-peer")),
             (Self::ControllerRuntime, _) => Command::new(built("bench/controller-runtime")),
             (Self::Josdk, _) => {
@@ -104,7 +118,7 @@ impl Contender {
     }
 }
 
-pub(crate) fn built(program: &str) -> PathBuf {
+fn built(program: &str) -> PathBuf {
     repository().join("target").join(program)
 }
 

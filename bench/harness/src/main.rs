@@ -101,8 +101,9 @@ async fn main() -> Result<()> {
         // An unusable --out should fail now, not after the work.
         report.write(&out)?;
         for contender in Contender::ALL {
-            if !flags.no_build && plans.iter().any(|plan| plan.contenders.contains(contender)) {
-                contender.build()?;
+            let jobs: Vec<_> = plans.iter().filter(|plan| plan.contenders.contains(contender)).map(Plan::job).collect();
+            if !flags.no_build && !jobs.is_empty() {
+                contender.build(&jobs)?;
             }
         }
         for plan in plans {

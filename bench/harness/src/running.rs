@@ -3,20 +3,14 @@
 use std::{
     collections::{HashSet, VecDeque},
     fs::{self, File},
-    io::{BufRead, BufReader},
-    net::Ipv4Addr,
+    io::{BufRead, BufReader, Write},
     path::PathBuf,
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
-    net::TcpStream,
-    sync::mpsc,
-    time::sleep,
-};
-use trueup_test::{Process, Signal, free_port};
+use tokio::{sync::mpsc, time::sleep};
+use trueup_test::{Process, Signal};
 
 use crate::{
     cluster::Cluster,
@@ -35,27 +29,26 @@ pub(crate) struct Running {
     contender: Contender,
     process: Process,
     lines: mpsc::UnboundedReceiver<String>,
-    /// The shipped examples say that they have synced on `/readyz`; the other programs print it.
-    health_port: Option<u16>,
     log: PathBuf,
 }
 
 impl Running {
     pub(crate) fn start(contender: Contender, job: Job, cluster: &Cluster) -> Result<Self> {
         let mut command = contender.command(job, &cluster.plane.kubeconfig());
-        let is_example = contender == Contender::Trueup && !matches!(job, Job::Cache(_));
-        let health_port = is_example.then(free_port).transpose()?;
-        command.args(health_port.map(|port| format!("--health-probe-bind-address=127.0.0.1:{port}")));
         let log = work_dir("logs")?.join(format!("{contender}.log"));
         let (output, input) = std::io::pipe()?;
-        command.stdout(input).stderr(File::create(&log)?);
+        let mut file = File::create(&log)?;
+        command.stdout(input.try_clone()?).stderr(input);
         let process = Process::spawn(&mut command)?;
         let started = Instant::now();
         let (sender, lines) = mpsc::unbounded_channel();
         std::thread::spawn(move || {
-            BufReader::new(output).lines().map_while(Result::ok).try_for_each(|line| sender.send(line))
+            for line in BufReader::new(output).lines().map_while(Result::ok) {
+                _ = writeln!(file, "{line}");
+                _ = sender.send(line);
+            }
         });
-        Ok(Self { started, contender, process, lines, health_port, log })
+        Ok(Self { started, contender, process, lines, log })
     }
 
     /// Awaits `work`, unless the process ends.
@@ -73,26 +66,25 @@ impl Running {
         outcome.with_context(|| format!("while {} ran (its log is {})", self.contender, self.log.display()))
     }
 
-    pub(crate) async fn prints(&mut self, expected: &str) -> Result<()> {
+    async fn says(&mut self, what: &str, matches: impl Fn(&str) -> bool) -> Result<()> {
         while let Ok(Some(line)) = tokio::time::timeout(PATIENCE, self.lines.recv()).await {
-            if line == expected {
+            if matches(&line) {
                 return Ok(());
             }
         }
-        bail!("{} never printed `{expected}`: see {}", self.contender, self.log.display())
+        bail!("{} never printed `{what}`: see {}", self.contender, self.log.display())
     }
 
+    pub(crate) async fn prints(&mut self, expected: &str) -> Result<()> {
+        self.says(expected, |line| line == expected).await
+    }
+
+    /// The peers print when their caches have synced, and trueup logs it. Polling a probe would cost them CPU.
     pub(crate) async fn synced(&mut self) -> Result<()> {
-        let Some(port) = self.health_port else { return self.prints("synced").await };
-        let started = self.started;
-        self.during(async {
-            while !is_ready(port).await.unwrap_or(false) {
-                ensure!(started.elapsed() < PATIENCE, "it never became ready");
-                sleep(TICK * 2).await;
-            }
-            Ok(())
-        })
-        .await
+        match self.contender {
+            Contender::Trueup => self.says("started", |line| line.contains(" started controller=")).await,
+            _ => self.prints("synced").await,
+        }
     }
 
     /// Waits until the process is quiet, and returns when that began.
@@ -145,14 +137,6 @@ impl Running {
         };
         Ok(table.lines().filter(is_ours).count())
     }
-}
-
-async fn is_ready(port: u16) -> std::io::Result<bool> {
-    let mut stream = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await?;
-    stream.write_all(b"GET /readyz HTTP/1.0\r\n\r\n").await?;
-    let mut start = [0; 12];
-    stream.read_exact(&mut start).await?;
-    Ok(start.ends_with(b" 200"))
 }
 
 /// The scheduler counts nanoseconds, but only for living threads. The process's own total keeps the time of threads

@@ -5,7 +5,9 @@ use std::collections::{HashMap, HashSet};
 
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
+use kube::CustomResourceExt;
 use serde_json::{Value, json};
+use webpage_operator::WebPage;
 
 use super::settings;
 use crate::cluster::{Changes, Cluster, each, name, text};
@@ -33,22 +35,7 @@ pub(crate) async fn warm(cluster: &Cluster) -> Result<()> {
 
 pub(crate) async fn cluster_with_crd() -> Result<Cluster> {
     let cluster = Cluster::empty().await?;
-    let condition = json!({"type": "object", "properties": {"type": {"type": "string"}, "status": {"type": "string"}, "reason": {"type": "string"}, "message": {"type": "string"}, "observedGeneration": {"type": "integer"}, "lastTransitionTime": {"type": "string"}}});
-    let crd = json!({
-        "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition",
-        "metadata": {"name": "webpages.example.com"},
-        "spec": {
-            "group": "example.com", "scope": "Namespaced", "names": {"kind": "WebPage", "plural": "webpages"},
-            "versions": [{
-                "name": "v1", "served": true, "storage": true, "subresources": {"status": {}},
-                "schema": {"openAPIV3Schema": {"type": "object", "properties": {
-                    "spec": {"type": "object", "properties": {"html": {"type": "string"}, "theme": {"type": "string"}, "replicas": {"type": "integer", "default": 1}, "exposed": {"type": "boolean", "default": false}}},
-                    "status": {"type": "object", "properties": {"readyReplicas": {"type": "integer"}, "observedGeneration": {"type": "integer"}, "conditions": {"type": "array", "items": condition}}},
-                }}},
-            }],
-        },
-    });
-    cluster.plane.install_crd(serde_json::from_value(crd)?).await?;
+    cluster.plane.install_crd(WebPage::crd()).await?;
     Ok(cluster)
 }
 

@@ -1,6 +1,8 @@
 //! One reconciler renders all Ingresses of its class into one ConfigMap, and they are edited one at a time. A tenth
 //! of the Ingresses are of its class, since a ConfigMap holds only 1 MiB; a class cannot be watched, so all are cached.
 
+use std::collections::HashSet;
+
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
@@ -25,8 +27,13 @@ pub(super) async fn run(plan: &Plan, report: &mut Report) -> Result<()> {
     let mut first = None;
     for contender in plan.turns() {
         let mut changes = cluster.watch(&path("default", "configmaps")).await?;
+        let mut ingresses = cluster.watch(&path(NAMESPACE, "ingresses")).await?;
         let mut running = Running::start(contender, Job::Aggregate, &cluster)?;
         let mut conf = running.during(rendered(&mut changes, "site-0.")).await?;
+        // Each contender makes a new Service, so each must publish a new address in every Ingress of its class.
+        let mut unpublished: HashSet<_> = (0..plan.size).step_by(ONE_IN).map(|index| format!("site-{index}")).collect();
+        running.during(ingresses.until(|ingress| unpublished.remove(name(ingress)) && unpublished.is_empty())).await?;
+        drop(ingresses);
         running.quiet().await?;
         let (writes, cpu) = (cluster.writes().await?, running.cpu()?);
         for edit in 0..EDITS {
@@ -55,7 +62,7 @@ pub(super) async fn run(plan: &Plan, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-/// The configuration, once it mentions `expected`.
+/// The configuration from its first site on, once it mentions `expected`. What comes before does not depend on input.
 async fn rendered(changes: &mut Changes, expected: &str) -> Result<String> {
     let mut conf = String::new();
     changes
@@ -64,7 +71,7 @@ async fn rendered(changes: &mut Changes, expected: &str) -> Result<String> {
             name(config_map) == "gateway" && conf.contains(expected)
         })
         .await?;
-    Ok(conf)
+    Ok(conf.split_off(conf.find("site-0.").unwrap_or_default()))
 }
 
 async fn reroute(cluster: &Cluster, index: usize, route: &str) -> Result<Value> {

@@ -12,7 +12,11 @@ use anyhow::Result;
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
-use crate::{contender::Contender, inputs::cached::Cached, report::Report};
+use crate::{
+    contender::{Contender, Job},
+    inputs::cached::Cached,
+    report::Report,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -97,6 +101,17 @@ impl Plan {
             Scenario::Restart | Scenario::References | Scenario::Churn => settled::run(self, report).await,
             Scenario::Aggregate => aggregate::run(self, report).await,
             Scenario::Namespaces => namespaces::run(self, report).await,
+        }
+    }
+
+    /// Which program it needs built.
+    pub(crate) fn job(&self) -> Job<'static> {
+        match self.scenarios[0] {
+            Scenario::Aggregate => Job::Aggregate,
+            Scenario::Create | Scenario::Restart | Scenario::References | Scenario::Churn | Scenario::Namespaces => {
+                Job::WebPage(&[])
+            }
+            _ => Job::Cache(""),
         }
     }
 

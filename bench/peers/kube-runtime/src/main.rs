@@ -2,6 +2,7 @@
 
 mod cache;
 mod child;
+mod gateway;
 mod webpage;
 
 use std::{fmt::Debug, time::Duration};
@@ -20,6 +21,7 @@ async fn main() -> anyhow::Result<()> {
     match std::env::args().nth(1).as_deref() {
         Some("cache") => cache::run(client).await,
         Some("webpage") => webpage::run(client).await,
+        Some("aggregate") => gateway::run(client).await,
         _ => anyhow::bail!("name a mode: cache, webpage or aggregate"),
     }
 }

@@ -29,6 +29,7 @@ public final class Peer {
     switch (args.length > 0 ? args[0] : "") {
       case "cache" -> cachePods(operator);
       case "webpage" -> start(operator, new Pages(), stripped());
+      case "aggregate" -> start(operator, new Gateway(), stripped());
       default -> throw new IllegalArgumentException("name a mode: cache, webpage or aggregate");
     }
     Thread.currentThread().join();
