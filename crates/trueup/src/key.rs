@@ -40,6 +40,11 @@ impl Name {
         Self(Arc::default())
     }
 
+    /// Which of `count` shards a primary belongs to. Replicas of different releases must agree on it.
+    pub(crate) fn shard(primary: &str, count: usize) -> usize {
+        if count > 1 { (xxhash_rust::xxh3::xxh3_64(primary.as_bytes()) % count as u64) as usize } else { 0 }
+    }
+
     pub(crate) fn parse(text: &str) -> Option<Self> {
         text.contains('/').then(|| Self(text.into()))
     }
@@ -85,6 +90,12 @@ impl KindId {
     /// The kind of a type that has one at compile time.
     pub(crate) fn try_of<K: Object>() -> Option<Self> {
         (&() as &dyn Any).downcast_ref().map(Self::describe::<K>)
+    }
+
+    /// The kind of an object, which for a dynamic type only its JSON can tell.
+    pub(crate) fn of_object<K: Object>(body: &serde_json::Value) -> Self {
+        let text = |key| body[key].as_str().unwrap_or_default();
+        Self::try_of::<K>().unwrap_or_else(|| Self::named(text("apiVersion"), text("kind")))
     }
 
     pub(crate) fn of<K: Object<DynamicType = ()>>() -> Self {

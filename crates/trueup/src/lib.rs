@@ -7,6 +7,8 @@ mod context;
 mod controller;
 mod dependents;
 mod error;
+#[cfg(test)]
+mod fuzz;
 mod key;
 mod metrics;
 mod operator;
@@ -22,7 +24,7 @@ pub use prometheus_client;
 
 pub use self::{
     cache::Scope,
-    context::{Context, Outcome, Query, Watch},
+    context::{Context, Given, Outcome, Query, Watch},
     controller::{Controller, Reconciler},
     dependents::{Dependent, External, ExternalRef},
     error::{Error, ErrorKind, Failure, Result},
@@ -30,6 +32,25 @@ pub use self::{
     operator::{Handle, Operator, Plan},
     sources::{Source, Trigger},
 };
+
+/// Compiles the code in the manual.
+#[cfg(doctest)]
+mod manual {
+    macro_rules! pages {
+        ($($page:ident: $path:literal,)*) => {$(
+            #[doc = include_str!(concat!("../../../", $path))]
+            mod $page {}
+        )*};
+    }
+    pages! {
+        dependents: "docs/dependents.md",
+        external: "docs/external.md",
+        migrating: "docs/migrating.md",
+        reconcilers: "docs/reconcilers.md",
+        scope: "docs/scope.md",
+        tutorial: "docs/tutorial.md",
+    }
+}
 
 #[doc(hidden)]
 pub mod __private {

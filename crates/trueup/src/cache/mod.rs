@@ -5,10 +5,16 @@
 
 mod entry;
 mod frames;
+#[cfg(test)]
+mod fuzz;
 pub(crate) mod json;
+mod offline;
 mod scan;
 mod scope;
+mod shards;
 mod shelf;
+#[cfg(test)]
+pub(crate) mod simulation;
 mod store;
 mod view;
 mod watch_loop;
@@ -26,6 +32,7 @@ pub(crate) use self::{
     entry::{Decoded, Entry, Text},
     scan::{MANAGER_PREFIX, OWNER},
     scope::{LiveScope, Rule},
+    shards::{ShardKey, Shards},
     shelf::Shelf,
     store::{Change, Index, KeysOf},
     view::{Listing, Notice, Origin, View, ViewSpec},
@@ -38,6 +45,7 @@ pub(crate) struct Cache {
     /// The operator's own namespace.
     pub(crate) namespace: String,
     pub(crate) metrics: Arc<Metrics>,
+    pub(crate) shards: Arc<Shards>,
     shelves: Mutex<HashMap<KindId, Arc<Shelf>>>,
     /// Told whenever a view or a scope changes.
     unsettled: Arc<Notify>,
@@ -50,9 +58,19 @@ impl Cache {
         clusters: HashMap<String, Arc<Cluster>>,
         namespace: String,
         metrics: Arc<Metrics>,
+        shards: usize,
         stop: CancellationToken,
     ) -> Arc<Self> {
-        Arc::new(Self { clusters, namespace, metrics, shelves: Mutex::default(), unsettled: Arc::default(), stop })
+        let shards = Arc::new(Shards::new(shards));
+        Arc::new(Self {
+            clusters,
+            namespace,
+            metrics,
+            shards,
+            shelves: Mutex::default(),
+            unsettled: Arc::default(),
+            stop,
+        })
     }
 
     pub(crate) fn cluster(&self, name: &str) -> Result<&Arc<Cluster>, Error> {
@@ -71,12 +89,19 @@ impl Cache {
     ) -> Result<Arc<View>, Error> {
         let cluster = self.cluster(&spec.kind.cluster)?;
         let mut shelves = self.shelves.lock();
-        let shelf = shelves
-            .entry(spec.kind.clone())
-            .or_insert_with(|| Shelf::new(spec.kind.clone(), cluster.clone(), &self.metrics, self.stop.child_token()));
+        let shelf =
+            shelves.entry(spec.kind.clone()).or_insert_with(|| Shelf::new(spec.kind.clone(), cluster.clone(), self));
         let view = View::new(shelf.clone(), spec, Box::new(listener), self.unsettled.clone());
         shelf.add(&view, &self.unsettled);
+        drop(shelves);
+        if cluster.is_offline() {
+            view.settle_offline();
+        }
         Ok(view)
+    }
+
+    fn shelves(&self) -> Vec<Arc<Shelf>> {
+        self.shelves.lock().values().cloned().collect()
     }
 
     /// Keeps the watches in step with the views. Those opened before this is called are settled together, so that no
@@ -85,8 +110,7 @@ impl Cache {
         let cache = self.clone();
         spawn(&self.stop, async move {
             loop {
-                let shelves: Vec<_> = cache.shelves.lock().values().cloned().collect();
-                shelves.iter().for_each(Shelf::settle);
+                cache.shelves().iter().for_each(Shelf::settle);
                 cache.shelves.lock().retain(|_, shelf| shelf.is_used_else_stop());
                 cache.unsettled.notified().await;
             }
@@ -94,8 +118,7 @@ impl Cache {
     }
 
     pub(crate) fn watches(&self) -> Vec<WatchHealth> {
-        let shelves: Vec<_> = self.shelves.lock().values().cloned().collect();
-        shelves.iter().flat_map(|shelf| shelf.health()).collect()
+        self.shelves().iter().flat_map(|shelf| shelf.health()).collect()
     }
 }
 

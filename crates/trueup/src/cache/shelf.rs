@@ -15,7 +15,7 @@ use tokio::{sync::Notify, time::Instant};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Change, Decoded, Entry, Filter, Origin, View, WatchHealth,
+    Cache, Change, Decoded, Entry, Filter, Origin, Shards, View, WatchHealth,
     entry::Packer,
     frames::malformed,
     scan::Scanned,
@@ -27,7 +27,6 @@ use crate::{
     Error, ErrorKind,
     cluster::{Account, Cluster, Request, Verb},
     key::{KindId, Name},
-    metrics::Metrics,
 };
 
 type Watchers = BTreeMap<Arc<str>, Vec<Arc<Watcher>>>;
@@ -39,6 +38,7 @@ pub(crate) struct Shelf {
     unresolved: Mutex<Option<Error>>,
     pub(crate) cluster: Arc<Cluster>,
     packer: Packer,
+    shards: Arc<Shards>,
     decodes: Counter,
     views: Mutex<Vec<Weak<View>>>,
     watchers: Mutex<Watchers>,
@@ -53,10 +53,16 @@ pub(crate) struct Answer {
 }
 
 impl Shelf {
-    pub(super) fn new(kind: KindId, cluster: Arc<Cluster>, metrics: &Metrics, stop: CancellationToken) -> Arc<Self> {
-        let decodes = metrics.decodes.get_or_create_owned(&vec![("kind", kind.to_string())]);
+    pub(super) fn new(kind: KindId, cluster: Arc<Cluster>, cache: &Cache) -> Arc<Self> {
+        let (shards, stop) = (cache.shards.clone(), cache.stop.child_token());
+        let decodes = cache.metrics.decodes.get_or_create_owned(&vec![("kind", kind.to_string())]);
         let (resolved, unresolved, packer, views, watchers) = Default::default();
-        Arc::new(Self { asked: kind, resolved, unresolved, cluster, packer, decodes, views, watchers, stop })
+        let shelf = Self { asked: kind, resolved, unresolved, cluster, packer, shards, decodes, views, watchers, stop };
+        if shelf.cluster.is_offline() {
+            _ = shelf.resolved.set(KindId { plural: shelf.asked.likely_plural().into(), ..shelf.asked.clone() });
+            shelf.watchers.lock().insert("".into(), vec![Watcher::offline()]);
+        }
+        Arc::new(shelf)
     }
 
     pub(crate) fn kind(&self) -> &KindId {
@@ -68,7 +74,7 @@ impl Shelf {
         let kind = &view.spec.kind;
         if !kind.plural.is_empty() {
             self.resolved.get_or_init(|| kind.clone());
-        } else if views.is_empty() {
+        } else if views.is_empty() && self.resolved.get().is_none() {
             spawn(&self.stop, self.clone().discover(unsettled.clone()));
         }
         views.push(Arc::downgrade(view));
@@ -132,7 +138,8 @@ impl Shelf {
         }
         let mut wants: Vec<_> = views.iter().filter_map(|view| Some((view, view.wanted_namespaces()?))).collect();
         wants.sort_by_key(|(view, namespaces)| {
-            (!namespaces.contains(""), view.spec.filter.on_demand, !view.spec.filter.labels.is_empty())
+            let Filter { labels, on_demand, shard, .. } = &view.spec.filter;
+            (!namespaces.contains(""), shard.is_some(), *on_demand, !labels.is_empty())
         });
         let (mut before, mut after) = (self.watchers.lock().clone(), Watchers::new());
         let mut parts = Vec::new();
@@ -207,12 +214,28 @@ impl Shelf {
         }
     }
 
-    fn watchers_of(&self, name: &Name) -> Vec<Arc<Watcher>> {
+    pub(super) fn watchers(&self) -> Vec<Arc<Watcher>> {
+        self.watchers.lock().values().flatten().cloned().collect()
+    }
+
+    /// Whether an object goes with a shard that a watch keeps.
+    pub(super) fn keeps(&self, watcher: &Watcher, object: &Scanned<'_>) -> bool {
+        self.shards.keeps(watcher.filter.shard, &object.name, || object.owner())
+    }
+
+    fn admits(&self, watcher: &Watcher, object: &Scanned<'_>) -> bool {
+        watcher.filter.admits(object) && self.keeps(watcher, object)
+    }
+
+    pub(super) fn watchers_of(&self, name: &Name) -> Vec<Arc<Watcher>> {
         covering(&self.watchers.lock(), name.namespace()).cloned().collect()
     }
 
     /// Sends a request that is answered with the object, and stores the answer.
     pub(crate) async fn exchange(&self, name: &Name, request: Request<'_>) -> Result<Answer, Error> {
+        if self.cluster.is_offline() {
+            return self.pretend(name, &request);
+        }
         let known = |watcher: Arc<Watcher>| {
             let state = watcher.state.lock();
             let known = (state.store.position, state.store.get(name).map(|entry| entry.version));
@@ -230,7 +253,7 @@ impl Shelf {
             // The watch had passed this version before we asked, yet never showed it: etcd was restored.
             if (1..=position).contains(&object.version)
                 && held != Some(object.version)
-                && watcher.filter.admits(&object)
+                && self.admits(&watcher, &object)
                 && !object.is_gone()
             {
                 watcher.relist.notify_one();
@@ -251,7 +274,7 @@ impl Shelf {
         entry
     }
 
-    fn absorb(&self, object: &Scanned<'_>) -> Answer {
+    pub(super) fn absorb(&self, object: &Scanned<'_>) -> Answer {
         let (watchers, gone) = (self.watchers_of(&object.name), object.is_gone());
         // The watch is often quicker than the answer, and has packed this very state already.
         let same = |entry: &&Arc<Entry>| {
@@ -261,7 +284,7 @@ impl Shelf {
             watchers.iter().find_map(|watcher| watcher.state.lock().store.get(&object.name).filter(same).cloned());
         let entry = packed.unwrap_or_else(|| self.entry(object, false));
         for watcher in &watchers {
-            self.change(watcher, |state| match (gone, watcher.filter.admits(object)) {
+            self.change(watcher, |state| match (gone, self.admits(watcher, object)) {
                 (false, true) => state.store.answered(&entry),
                 _ => state.store.answered_removal(&object.name, object.uid, (!gone).then_some(object.version)),
             });
@@ -269,7 +292,7 @@ impl Shelf {
         Answer { entry, gone }
     }
 
-    fn bury(&self, name: &Name, uid: &str) {
+    pub(super) fn bury(&self, name: &Name, uid: &str) {
         for watcher in self.watchers_of(name) {
             self.change(&watcher, |state| state.store.answered_removal(name, uid, None));
         }
@@ -310,7 +333,7 @@ impl Shelf {
         }
         let request = Request::on(Verb::Delete, self.kind(), &entry.name).body(&options).acting_as(account);
         let answer = match self.cluster.send(request).await {
-            Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
+            Err(error) if error.kind() != ErrorKind::NotFound && !self.cluster.is_offline() => return Err(error),
             _ if self.cluster.dry_run => return Ok(true),
             answer => answer.unwrap_or_default(),
         };

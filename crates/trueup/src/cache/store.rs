@@ -80,6 +80,7 @@ struct Tombstone {
     /// Later versions are still news: the object only stopped matching the watch's selector.
     up_to: u64,
     made: Instant,
+    epoch: u32,
 }
 
 #[derive(Default)]
@@ -90,6 +91,8 @@ pub(super) struct Store {
     tombstones: HashMap<Name, Vec<Tombstone>>,
     /// The version up to which the watch has shown everything.
     pub(super) position: u64,
+    /// During a list, the position before it. An answer from before that is no news.
+    passed: u64,
     epoch: u32,
     pub(super) bytes: usize,
 }
@@ -204,7 +207,8 @@ impl Store {
     pub(super) fn answered(&mut self, entry: &Arc<Entry>) -> Option<Change> {
         let Entry { name, uid, version, .. } = &**entry;
         let completes = self.get(name).is_some_and(|held| held.partial && held.version == *version && held.uid == *uid);
-        let overtaken = (*version != 0 && *version <= self.position) || self.has_reached(name, *version);
+        let overtaken =
+            (*version != 0 && *version <= self.position.max(self.passed)) || self.has_reached(name, *version);
         if (overtaken && !completes) || self.is_buried(name, uid, *version) {
             return None;
         }
@@ -221,6 +225,7 @@ impl Store {
             uid: uid.into(),
             up_to,
             made: Instant::now(),
+            epoch: self.epoch,
         });
         let held = self.get(name)?;
         (held.version <= up_to && (*held.uid == *uid || version.is_some())).then(|| self.put(name, None, true))?
@@ -229,6 +234,20 @@ impl Store {
     /// Takes an object as given, whatever its version: the outcome of a dry run.
     pub(super) fn assume(&mut self, entry: &Arc<Entry>) {
         self.put(&entry.name, Some(entry.clone()), true);
+    }
+
+    pub(super) fn retain(&mut self, keep: impl Fn(&Entry) -> bool) -> Vec<Change> {
+        self.remove_where(|slot| !keep(&slot.entry))
+    }
+
+    fn remove_where(&mut self, goes: impl Fn(&Slot) -> bool) -> Vec<Change> {
+        let names: Vec<_> = self.slots.iter().filter(|(_, slot)| goes(slot)).map(|(name, _)| name.clone()).collect();
+        names.iter().filter_map(|name| self.put(name, None, false)).collect()
+    }
+
+    #[cfg(test)]
+    pub(super) fn holds_nothing(&self) -> bool {
+        self.slots.is_empty() && self.indexed.is_empty() && self.bytes == 0 && self.tombstones.is_empty()
     }
 
     pub(super) fn forget_old_tombstones(&mut self) {
@@ -242,8 +261,7 @@ impl Store {
     /// A consistent list is about to be asked for. It overrules all that is known so far, even by going backwards.
     pub(super) fn begin_list(&mut self) {
         self.epoch = self.epoch.wrapping_add(1);
-        self.position = 0;
-        self.tombstones.clear();
+        self.passed = self.passed.max(std::mem::take(&mut self.position));
     }
 
     pub(super) fn listed(
@@ -253,6 +271,10 @@ impl Store {
         version: u64,
         entry: impl FnOnce() -> Arc<Entry>,
     ) -> Option<Change> {
+        // After an etcd restore, what we saw deleted may be back.
+        if let Some(tombstones) = self.tombstones.get_mut(name) {
+            tombstones.retain(|tombstone| tombstone.epoch == self.epoch || *tombstone.uid != *uid);
+        }
         if self.is_buried(name, uid, version) {
             return None;
         }
@@ -268,10 +290,9 @@ impl Store {
 
     /// Removes what the list at `version` did not have.
     pub(super) fn end_list(&mut self, version: u64) -> Vec<Change> {
-        self.position = version;
-        let vanished = |slot: &Slot| slot.epoch != self.epoch || (slot.answered && slot.entry.version <= version);
-        let names: Vec<_> =
-            self.slots.iter().filter(|(_, slot)| vanished(slot)).map(|(name, _)| name.clone()).collect();
-        names.iter().filter_map(|name| self.put(name, None, false)).collect()
+        (self.position, self.passed) = (version, 0);
+        let epoch = self.epoch;
+        self.tombstones.values_mut().for_each(|tombstones| tombstones.retain(|tombstone| tombstone.epoch == epoch));
+        self.remove_where(|slot| slot.epoch != epoch || (slot.answered && slot.entry.version <= version))
     }
 }

@@ -53,7 +53,10 @@ impl WatchLoop {
         loop {
             let ended = tokio::select! {
                 ended = self.follow(&mut progress) => ended,
-                () = self.watcher.relist.notified() => Err(Error::new(ErrorKind::Conflict, "the server went back in time")),
+                () = self.watcher.relist.notified() => {
+                    progress = Progress::default();
+                    Ok(())
+                }
             };
             if let Err(error) = ended {
                 progress.broken = true;
@@ -135,8 +138,15 @@ impl WatchLoop {
 
     async fn relist(&self) -> Result<String, Error> {
         let partial = self.watcher.filter.on_demand;
-        self.watcher.state.lock().store.begin_list();
+        {
+            let mut state = self.watcher.state.lock();
+            state.behind = false;
+            state.store.begin_list();
+        }
         let listed = self.list(partial, |object| {
+            if !self.shelf.keeps(&self.watcher, object) {
+                return;
+            }
             let entry = || self.shelf.entry(object, partial);
             self.shelf
                 .change(&self.watcher, |state| state.store.listed(&object.name, object.uid, object.version, entry));
@@ -146,7 +156,7 @@ impl WatchLoop {
         Ok(version)
     }
 
-    fn event(&self, line: &[u8], resume: &mut String) -> Result<(), Error> {
+    pub(super) fn event(&self, line: &[u8], resume: &mut String) -> Result<(), Error> {
         // The object is the event's last member, so its end need not be searched for.
         let mut cursor = Cursor::new(line);
         let body = cursor.seek("object").and_then(|()| cursor.peek()).and_then(|_| line.get(cursor.at..line.len() - 1));
@@ -167,6 +177,7 @@ impl WatchLoop {
                     state.store.forget_old_tombstones();
                     None
                 }
+                _ if !self.shelf.keeps(&self.watcher, &object) => state.store.watched_removal(name, uid, *version),
                 _ => state
                     .store
                     .watched(name, uid, *version, || self.shelf.entry(&object, self.watcher.filter.on_demand)),
@@ -183,7 +194,7 @@ impl WatchLoop {
         if state.error.take().is_some() {
             tracing::info!(kind = %self.shelf.kind(), namespace = &*self.watcher.namespace, "watching again");
         }
-        if !std::mem::replace(&mut state.synced, true) {
+        if !state.behind && !std::mem::replace(&mut state.synced, true) {
             drop(state);
             self.shelf.views().iter().for_each(|view| view.synced(&self.watcher));
         }

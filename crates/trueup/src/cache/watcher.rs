@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use tokio::{sync::Notify, time::Instant};
 use tokio_util::sync::CancellationToken;
 
-use super::{Entry, scan::Scanned, store::Store};
+use super::{Entry, ShardKey, scan::Scanned, store::Store};
 use crate::{
     Error, ErrorKind,
     key::{KindId, Name},
@@ -24,15 +24,23 @@ pub(crate) struct Filter {
     pub(crate) fields: String,
     /// Watch the metadata, and fetch a body when it is read.
     pub(crate) on_demand: bool,
+    /// Keep only what goes with this replica's shards.
+    pub(crate) shard: Option<ShardKey>,
 }
 
 impl Filter {
+    /// Whether a change to an object can take it out of the watch.
+    pub(crate) fn selects(&self) -> bool {
+        !self.labels.is_empty() || !self.fields.is_empty()
+    }
+
     /// Whether a watch with this filter has all that one with `other` would. Labels can be tested here; fields are
     /// left to the server.
     pub(super) fn serves(&self, other: &Self) -> bool {
         (self.labels.is_empty() || self.labels == other.labels)
             && self.fields == other.fields
             && (!self.on_demand || other.on_demand)
+            && (self.shard.is_none() || self.shard == other.shard)
     }
 
     pub(super) fn admits(&self, object: &Scanned<'_>) -> bool {
@@ -54,6 +62,8 @@ pub(super) struct State {
     pub(super) store: Store,
     /// Once true, it stays so through an outage: an old answer serves better than none.
     pub(super) synced: bool,
+    /// The last list that began passed over objects that are wanted now.
+    pub(super) behind: bool,
     pub(super) error: Option<Error>,
     pub(super) heard: Instant,
     pub(super) wanted: HashSet<Name>,
@@ -87,8 +97,23 @@ pub(crate) struct WatchHealth {
 impl Watcher {
     pub(super) fn new(namespace: Arc<str>, filter: Filter, stop: CancellationToken) -> Arc<Self> {
         let (store, wanted, refused) = Default::default();
-        let state = Mutex::new(State { store, synced: false, error: None, heard: Instant::now(), wanted, refused });
+        let state = Mutex::new(State {
+            store,
+            synced: false,
+            behind: false,
+            error: None,
+            heard: Instant::now(),
+            wanted,
+            refused,
+        });
         Arc::new(Self { namespace, filter, state, relist: Notify::new(), fetch: Notify::new(), stop })
+    }
+
+    /// Answers no read until it has listed again.
+    pub(super) fn fall_behind(&self) {
+        let mut state = self.state.lock();
+        (state.synced, state.behind) = (false, true);
+        self.relist.notify_one();
     }
 
     /// Asks for the body of a partial entry, and says why the reader cannot have it yet.

@@ -11,6 +11,7 @@ use crate::Error;
 
 impl Cluster {
     pub(crate) fn client(&self, permit: Permit, account: Option<&Account>) -> Result<kube::Client, Error> {
+        self.transport()?;
         let mut identity = http::HeaderMap::new();
         account.map(|account| self.impersonate(account, &mut identity)).transpose()?;
         // kube's own stack, since exec and port-forward need HTTP/1.1.

@@ -49,7 +49,8 @@ impl Default for Timeouts {
 
 pub(crate) struct Cluster {
     config: kube::Config,
-    transport: Transport,
+    /// `None` in a unit test, which has no cluster.
+    transport: Option<Transport>,
     plain: OnceLock<Result<kube::Client, Error>>,
     pub(crate) timeouts: Timeouts,
     pub(crate) dry_run: bool,
@@ -67,22 +68,26 @@ impl Cluster {
         metrics: Arc<Metrics>,
     ) -> Result<Self, Error> {
         let transport = Transport::new(&config).map_err(|error| unusable(&config, &*error))?;
-        let (plain, counters, with_status) = Default::default();
-        Ok(Self {
-            config,
-            transport,
-            plain,
-            timeouts,
-            dry_run,
-            metrics,
-            counters,
-            with_status,
-            reviews: Reviews::default(),
-        })
+        Ok(Self { config, transport: Some(transport), timeouts, dry_run, ..Self::offline(metrics) })
+    }
+
+    pub(crate) fn offline(metrics: Arc<Metrics>) -> Self {
+        let (plain, timeouts, counters, with_status, reviews) = Default::default();
+        let config = kube::Config::new(http::Uri::default());
+        Self { config, transport: None, plain, timeouts, dry_run: false, metrics, counters, with_status, reviews }
+    }
+
+    pub(crate) fn is_offline(&self) -> bool {
+        self.transport.is_none()
+    }
+
+    fn transport(&self) -> Result<&Transport, Error> {
+        self.transport.as_ref().ok_or_else(|| Error::config("a `Given` context has no cluster: use `trueup-test`"))
     }
 
     /// Sends a request and reads its whole answer.
     pub(crate) async fn send(&self, request: Request<'_>) -> Result<Bytes, Error> {
+        self.transport()?;
         self.in_time(&request, async { self.collect(&request, self.start(&request).await?).await }).await
     }
 
@@ -131,7 +136,7 @@ impl Cluster {
         let mut http = request.to_http(self.dry_run)?;
         request.account.map(|account| self.impersonate(account, http.headers_mut())).transpose()?;
         let method = http.method().clone();
-        let response = self.transport.send(http).await;
+        let response = self.transport()?.send(http).await;
         self.count(method, response.as_ref().ok().map(|response| response.status.as_u16()));
         let response = response.map_err(|error| self.unreachable(request, &redact::chain(&*error)))?;
         match response.status {

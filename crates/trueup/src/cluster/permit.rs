@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tokio::time::Instant;
-use tokio_util::sync::CancellationToken;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{Error, ErrorKind};
 
@@ -17,9 +17,18 @@ struct Term {
     /// `None` when no Lease bounds it.
     deadline: Mutex<Option<Instant>>,
     ended: CancellationToken,
+    /// The permit that this one does not outlast.
+    within: Option<Permit>,
+    passes: TaskTracker,
 }
 
 impl Permit {
+    pub(crate) fn until(deadline: Instant, within: Option<&Self>) -> Self {
+        let ended = within.map_or_else(CancellationToken::new, |within| within.0.ended.child_token());
+        let (deadline, within) = (Mutex::new(Some(deadline)), within.cloned());
+        Self(Arc::new(Term { deadline, ended, within, passes: TaskTracker::new() }))
+    }
+
     pub(crate) fn extend_to(&self, deadline: Instant) {
         if self.check().is_ok() {
             *self.0.deadline.lock() = Some(deadline);
@@ -28,6 +37,7 @@ impl Permit {
 
     /// Reads the clock itself, so that a process that was frozen past the deadline sends nothing on waking.
     pub(crate) fn check(&self) -> Result<(), Error> {
+        self.0.within.iter().try_for_each(Self::check)?;
         if self.0.deadline.lock().is_some_and(|deadline| deadline <= Instant::now()) {
             self.end();
         }
@@ -37,11 +47,11 @@ impl Permit {
         }
     }
 
-    /// Returns once the deadline has passed.
+    /// Returns once it has ended.
     pub(crate) async fn expired(&self) {
         while self.check().is_ok() {
             let Some(deadline) = *self.0.deadline.lock() else { return self.0.ended.cancelled().await };
-            tokio::time::sleep_until(deadline).await;
+            _ = tokio::time::timeout_at(deadline, self.0.ended.cancelled()).await;
         }
     }
 
@@ -51,6 +61,13 @@ impl Permit {
 
     /// Runs a pass, and drops it where it stands if the permit ends first.
     pub(crate) async fn run<T>(&self, pass: impl Future<Output = T>) -> Option<T> {
+        let _running = Some(self.0.passes.token()).filter(|_| !self.0.passes.is_closed())?;
         self.0.ended.run_until_cancelled(pass).await
+    }
+
+    /// Admits no more passes, and waits for those that run.
+    pub(crate) async fn drain(&self) {
+        self.0.passes.close();
+        self.0.passes.wait().await;
     }
 }

@@ -55,7 +55,7 @@ pub(crate) struct Request<'a> {
     name: &'a str,
     subresource: &'a str,
     query: String,
-    body: Bytes,
+    pub(crate) body: Bytes,
     metadata_only: bool,
     pub(super) account: Option<&'a Account>,
 }

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     Error,
-    cache::{Cache, LiveScope, Notice, ViewSpec},
+    cache::{Cache, LiveScope, Notice, ShardKey, ViewSpec},
     key::token,
     owned::{Identity, Installation},
     schedule::Schedule,
@@ -83,6 +83,8 @@ impl Inputs {
         }
         if declared.role == Role::Owned {
             filter.labels = Selector::equal(Installation::LABEL, &self.identity.installation.id);
+            // A kind opened at run time is struck from the ledger once it is empty, which takes seeing all of it.
+            filter.shard = self.cache.shards.by(ShardKey::Owner).filter(|_| !at_run_time);
         }
         let (topics, changed) = (Topics(fastrand::u64(..)), self.changed.clone());
         let router = Router {

@@ -1,8 +1,11 @@
 //! [`Context`], the typed face of a pass.
 
 mod access;
+mod given;
 mod input;
 mod inputs;
+#[cfg(test)]
+mod model;
 mod pass;
 mod query;
 mod reads;
@@ -20,6 +23,7 @@ use kube::core::object::HasStatus;
 use parking_lot::Mutex;
 use serde::{Serialize, de::DeserializeOwned};
 
+pub use self::{given::Given, query::Query, watch::Watch};
 pub(crate) use self::{
     input::Input,
     inputs::Inputs,
@@ -27,7 +31,6 @@ pub(crate) use self::{
     watch::{Declared, Role, WakeWhen},
     writes::to_json,
 };
-pub use self::{query::Query, watch::Watch};
 use crate::{Error, Failure, Object, key::Name, owned::Note};
 
 /// The longest delay that is taken as given.

@@ -81,6 +81,9 @@ impl Pass {
     pub(crate) fn input(&self, kind: &KindId, role: Role, object: &dyn Display) -> Result<Arc<Input>, Error> {
         let fits = |input: &&Arc<Input>| input.declared.role == role && input.declared.kind == *kind;
         let found = self.notes.lock().watching.iter().find(fits).cloned();
+        if found.is_none() && self.inputs.cache.cluster("")?.is_offline() {
+            return self.watch(&Declared::new(kind.clone(), role));
+        }
         found.or_else(|| self.inputs.declared.iter().find(fits).cloned()).ok_or_else(|| {
             let (controller, name) = (self.writer.identity.name(), &kind.kind);
             let (what, method) = if role == Role::Read { ("watch", "reads") } else { ("own", "owns") };

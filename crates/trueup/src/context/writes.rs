@@ -52,13 +52,7 @@ impl<P> Context<P> {
         let applied = async {
             self.check_reads()?;
             let body = to_json(&object)?;
-            let named = || {
-                KindId::named(
-                    body["apiVersion"].as_str().unwrap_or_default(),
-                    body["kind"].as_str().unwrap_or_default(),
-                )
-            };
-            let kind = KindId { cluster: cluster.to_owned().into(), ..KindId::try_of::<K>().unwrap_or_else(named) };
+            let kind = KindId { cluster: cluster.to_owned().into(), ..KindId::of_object::<K>(&body) };
             let input = self.pass.input(&kind, Role::Owned, &name_of(&object))?;
             let dependent = if self.graph.is_some() { CLEANUP } else { "" };
             let policy = Policy { dependent: dependent.into(), adopt: self.pass.adopt, ..Policy::default() };
@@ -107,11 +101,12 @@ impl<P> Context<P> {
         let kind = located.shelf.kind();
         let owned =
             |input: &Arc<Input>| input.declared.role == Role::Owned && self.pass.writer.owns(kind, &located.entry);
-        if !self
-            .pass
-            .usable_inputs()
-            .iter()
-            .any(|input| input.kind() == kind && (input.declared.may_delete || owned(input)))
+        if !located.shelf.cluster.is_offline()
+            && !self
+                .pass
+                .usable_inputs()
+                .iter()
+                .any(|input| input.kind() == kind && (input.declared.may_delete || owned(input)))
         {
             return Err(self.undeclared("deleted", &located, "deletes"));
         }

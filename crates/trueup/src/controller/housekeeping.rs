@@ -216,7 +216,7 @@ impl Running {
     /// Watches the metadata of primaries wherever one may hold our finalizer without being in scope.
     fn watch_strays(self: &Arc<Self>, house: &mut House, held: &BTreeSet<String>) -> Result<(), Error> {
         let (scope, Some(primaries)) = (&self.inputs.scopes[0], &self.primaries) else { return Ok(()) };
-        let filtered = primaries.spec.filter != Filter::default();
+        let filtered = primaries.spec.filter.selects();
         let is_covered = |namespace: &str| {
             if namespace.is_empty() {
                 scope.is_cluster() || !primaries.kind().namespaced

@@ -10,7 +10,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use super::{Blueprint, Observer, Settings, Tuning, housekeeping::Pins, steps::Logic, turn::Memory};
 use crate::{
     Error,
-    cache::{Cache, Entry, LiveScope, Notice, Origin, View, ViewSpec, json, spawn},
+    cache::{Cache, Entry, Filter, LiveScope, Notice, Origin, ShardKey, View, ViewSpec, json, spawn},
     context::{FAR, Inputs, Shared, WakeWhen},
     key::Name,
     owned::{FORGET, Identity, Installation, Ledger, PAUSED, SKIP_CLEANUP, Writer},
@@ -86,7 +86,7 @@ impl Running {
         let primaries = settings.primary.as_ref().map(|primary| {
             let spec = ViewSpec {
                 kind: primary.kind.clone(),
-                filter: primary.filter.clone(),
+                filter: Filter { shard: cache.shards.by(ShardKey::Name), ..primary.filter.clone() },
                 scopes: vec![scope],
                 optional: primary.optional,
             };

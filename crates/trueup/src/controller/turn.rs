@@ -334,8 +334,7 @@ impl Running {
         let (Some(primaries), Some(deleted)) = (&self.primaries, self.deleted.lock().remove(name)) else { return };
         for entry in deleted {
             // To a filtered watch, losing a label looks the same.
-            let filtered = primaries.spec.filter != Default::default();
-            if filtered
+            if primaries.spec.filter.selects()
                 && !primaries.shelf.fetch(name).await.is_ok_and(|live| live.is_none_or(|live| live.uid != entry.uid))
             {
                 continue;

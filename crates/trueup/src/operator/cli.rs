@@ -62,6 +62,9 @@ struct StandardFlags {
     /// How long a standby waits for a silent leader [default: 15s]
     #[arg(long, env = "TRUEUP_LEASE_DURATION", value_parser = duration, value_name = "DURATION")]
     lease_duration: Option<Duration>,
+    /// Let every replica work, each on its part of this many shards [default: 1]
+    #[arg(long, env = "TRUEUP_SHARDS", value_name = "N")]
+    shards: Option<usize>,
     /// Passes at a time, for each controller [default: 16]
     #[arg(long, env = "TRUEUP_CONCURRENCY", value_parser = clap::value_parser!(u16).range(1..=4096))]
     concurrency: Option<u16>,
@@ -136,6 +139,7 @@ impl Operator {
             self.scope = Scope::labelled(selector);
         }
         self.leader_election = flags.leader_elect.unwrap_or(self.leader_election);
+        self.shards = flags.shards.unwrap_or(self.shards);
         self.addresses.health = flags.health_probe_bind_address.clone().unwrap_or(self.addresses.health);
         self.addresses.metrics = flags.metrics_bind_address.clone().unwrap_or(self.addresses.metrics);
         self.addresses.inspect = flags.inspect_bind_address.clone().unwrap_or(self.addresses.inspect);

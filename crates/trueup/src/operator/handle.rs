@@ -66,7 +66,7 @@ impl Operator {
             .transpose()?;
         match &leadership {
             Some(leadership) => leadership.start(&stop),
-            None => _ = around.gate.set(Some(Permit::default())),
+            None => around.gate.open(0, Permit::default()),
         }
         tracing::info!(
             installation = around.installation.name,
@@ -106,13 +106,15 @@ impl Operator {
             clusters.insert(name, connect(config)?);
         }
         let stop = CancellationToken::new().drop_guard();
-        let cache = Cache::new(clusters, namespace, metrics, stop.token().clone());
+        // A plan covers every primary.
+        let shards = if dry_run { 1 } else { self.shards };
+        let cache = Cache::new(clusters, namespace, metrics, shards, stop.token().clone());
         let (ledger, scope) = (Ledger::open(&cache, installation.clone())?, LiveScope::of(&cache, &self.scope, None)?);
         let around = Surroundings {
             cache,
             installation,
             ledger,
-            gate: Arc::new(Gate::default()),
+            gate: Arc::new(Gate::new(shards)),
             scope,
             shared: Arc::new(Shared::default()),
             tuning: self.tuning,
@@ -148,7 +150,7 @@ impl Handle {
 
     /// Whether this replica runs passes now.
     pub fn is_leader(&self) -> bool {
-        self.0.around.gate.permit(&crate::key::Name::singleton()).is_some()
+        self.0.around.gate.is_open()
     }
 
     /// Changes the operator's scope. Nothing is deleted in a namespace that leaves it.
@@ -194,7 +196,7 @@ impl Handle {
         }
         match leadership {
             Some(leadership) => leadership.resign().await,
-            None => around.gate.set(None).iter().for_each(Permit::end),
+            None => around.gate.shut_all(),
         }
         stop.cancel();
         let added = std::mem::take(&mut *controllers.lock());

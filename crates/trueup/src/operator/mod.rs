@@ -9,11 +9,13 @@ mod handle;
 mod health;
 mod inspect;
 mod leadership;
+mod lease;
 mod logs;
 mod manifests;
 mod plan;
 mod rbac;
 mod release;
+mod shards;
 
 use std::{
     any::{Any, TypeId},
@@ -55,6 +57,7 @@ pub struct Operator {
     scope: Scope,
     leader_election: bool,
     lease_duration: Duration,
+    shards: usize,
     timeouts: Timeouts,
     tuning: Tuning,
     setups: Vec<Setup>,
@@ -86,6 +89,7 @@ impl Operator {
             scope: Scope::cluster(),
             leader_election: true,
             lease_duration: Duration::from_secs(15),
+            shards: 1,
             timeouts: Timeouts::default(),
             tuning: Tuning::default(),
             setups: Vec::new(),
@@ -163,6 +167,12 @@ impl Operator {
         self
     }
 
+    /// Lets every replica work, each on its part of this many shards: up to 256. Default: 1, so only the leader works.
+    pub fn shards(mut self, count: usize) -> Self {
+        self.shards = count;
+        self
+    }
+
     /// How long a request may take, and how long a watch may stay silent before it is replaced. Default: 30 and 100
     /// seconds.
     pub fn timeouts(mut self, request: Duration, silence: Duration) -> Self {
@@ -187,6 +197,12 @@ impl Operator {
         self.scope.validate()?;
         if let Some(namespace) = self.namespace.as_ref().filter(|namespace| !is_dns_label(namespace)) {
             return Err(Error::config(format_args!("{namespace:?} is not a namespace name")));
+        }
+        if !(1..=256).contains(&self.shards) {
+            return Err(Error::config(format_args!("there can be from 1 to 256 shards, not {}", self.shards)));
+        }
+        if self.shards > 1 && !self.leader_election {
+            return Err(Error::config("shards are held by Leases: turn leader election on, or do without shards"));
         }
         let mut names = Vec::new();
         self.controllers.iter().try_for_each(|blueprint| claim_names(&mut names, &blueprint.settings.names))

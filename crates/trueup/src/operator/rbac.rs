@@ -44,6 +44,10 @@ pub(super) fn rules(operator: &Operator, home: &str) -> BTreeMap<String, Vec<Pol
         rights.allow(&own, "coordination.k8s.io", "leases", None, &["create"]);
         rights.allow(&own, "coordination.k8s.io", "leases", Some(&name), &["get", "list", "watch", "update"]);
     }
+    if operator.shards > 1 {
+        // Each replica has a Lease whose name is not known beforehand.
+        rights.allow(&own, "coordination.k8s.io", "leases", None, &["get", "list", "watch", "update", "delete"]);
+    }
     operator.controllers.iter().for_each(|blueprint| rights.controller(&blueprint.settings));
     rights.into_rules()
 }

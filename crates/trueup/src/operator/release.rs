@@ -159,6 +159,7 @@ impl<'a> Release<'a> {
             schedule: self.schedule.clone(),
             scope: self.around.scope.clone(),
             permit: Permit::default(),
+            account: Default::default(),
             name: entry.name.clone(),
             primary: Some(Primary { shelf: view.shelf.clone(), entry }),
             causes: Vec::new(),

@@ -194,7 +194,7 @@ impl Ledger {
             let request = Request::on(if current.is_some() { Verb::Merge } else { Verb::Create }, shelf.kind(), name);
             let sent = match &current {
                 Some(record) if after.is_empty() && owner.is_some() => {
-                    shelf.delete(record, true, "Background").await.map(drop)
+                    shelf.delete(None, record, true, "Background").await.map(drop)
                 }
                 _ => shelf.exchange(name, request.body(&json!({"metadata": metadata, "data": data}))).await.map(drop),
             };

@@ -8,6 +8,8 @@ mod churn;
 mod edit;
 mod events;
 mod fields;
+#[cfg(test)]
+mod fuzz;
 pub(crate) mod graft;
 mod identity;
 mod ledger;

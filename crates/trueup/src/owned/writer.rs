@@ -98,7 +98,7 @@ pub(crate) struct State {
     pub(crate) looked_at: HashSet<u64>,
     /// The states whose wake-ups can be dropped.
     pub(crate) seen: HashSet<u64>,
-    pub(super) notes: Vec<Note>,
+    pub(crate) notes: Vec<Note>,
     pub(crate) planned: Vec<Planned>,
     /// When a write that was held back may go.
     pub(crate) held_until: Option<Instant>,

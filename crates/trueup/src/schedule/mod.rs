@@ -58,6 +58,13 @@ impl Schedule {
         self.edit(|queue, now| queue.wake(name, cause, now));
     }
 
+    /// Fires timers and takes a turn, without waiting for either.
+    #[cfg(test)]
+    pub(crate) fn try_next(&self) -> Option<Turn> {
+        self.edit(Queue::fire);
+        self.edit(Queue::next)
+    }
+
     pub(crate) async fn next(&self) -> Turn {
         loop {
             match self.edit(Queue::next) {
