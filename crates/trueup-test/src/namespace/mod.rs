@@ -1,6 +1,7 @@
 //! One test's namespace, with short verbs for the objects in it. They act as the administrator, and panic with the
 //! server's words on failure, so a test needs no error handling.
 
+mod install;
 mod waits;
 
 use std::{any::TypeId, collections::BTreeMap, fmt::Display, time::Duration};
