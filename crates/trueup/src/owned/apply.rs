@@ -17,7 +17,7 @@ use crate::{
     Error, ErrorKind,
     cache::{Entry, OWNER, Text, View, json},
     cluster::{Request, Verb},
-    key::{KindId, Name},
+    key::{KindId, Name, token},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -55,11 +55,14 @@ pub(super) struct Apply<'a> {
     pub(super) policy: &'a Policy,
     pub(super) name: Name,
     pub(super) object: u64,
-    /// Without our marks and the yielded fields.
+    /// Without its name, our marks and the yielded fields.
     pub(super) body: Value,
+    yielded: Vec<String>,
     /// The desired values of the yielded fields.
     initial: Vec<Option<Value>>,
     removal: Removal,
+    body_hash: u64,
+    /// Of the body and the marks.
     hash: u64,
 }
 
@@ -88,8 +91,6 @@ impl Writer {
             ));
         }
         let name = kind.name(namespace, &name);
-        metadata.insert("name".into(), name.name().into());
-        metadata.extend(kind.namespaced.then(|| ("namespace".into(), namespace.into())));
         let mut state = self.state.lock();
         match state.claimed.get(&kind.object(&name)) {
             // `reconcile` and cleanup may apply an object again; a set may not hold it twice.
@@ -113,11 +114,12 @@ impl Writer {
         let kind = view.kind();
         let existing = view.get(&name)?.or_else(|| self.found(kind, &name));
         let removal = self.removal(kind, &name, policy);
-        let initial = policy.yielded.iter().map(|pointer| take(&mut body, pointer)).collect();
-        let marks = json!([self.identity.name(), self.uid(), policy.dependent, policy.rank, removal]);
-        let hash = body::hash(&marks, if policy.create_only { 0 } else { body::hash(&body, 0) });
+        let yielded: Vec<_> = policy.yielded.iter().map(|pointer| body::normalise_pointer(pointer, kind)).collect();
+        let initial = yielded.iter().map(|pointer| take(&mut body, pointer)).collect();
+        let body_hash = if policy.create_only { 0 } else { body::hash(&body, 0) };
+        let (object, hash) = (kind.object(&name), token((body_hash, &policy.dependent, policy.rank, removal as u8)));
         let apply =
-            Apply { writer: self, view, policy, object: kind.object(&name), name, body, initial, removal, hash };
+            Apply { writer: self, view, policy, object, name, body, yielded, initial, removal, body_hash, hash };
 
         // Both are on record before the object exists, and are put back if they were lost.
         self.ledger.record_kind(self, view, apply.name.namespace()).await?;
@@ -194,9 +196,7 @@ impl Apply<'_> {
         }
         let text = existing.text();
         let title = Title::of(self.kind(), existing, &text);
-        if title.stamp().is_none_or(|stamp| stamp.hash != self.hash_text())
-            || self.writer.claimant().claim(&title) != Claim::Ours
-        {
+        if title.stamp() != Some(&self.stamp()) || self.writer.claimant().claim(&title) != Claim::Ours {
             return Ok(false);
         }
         let wanted = self.marked(if self.policy.create_only { json!({}) } else { self.body.clone() });
@@ -210,19 +210,14 @@ impl Apply<'_> {
         if self.policy.create_only {
             fields = Fields(json!({"f:metadata": fields.0["f:metadata"]}));
         }
-        self.policy.yielded.iter().for_each(|pointer| _ = fields.release(pointer, &live));
+        self.yielded.iter().for_each(|pointer| _ = fields.release(pointer, &live));
         let values = fields.project(&live);
         Ok((fields, values))
     }
 
-    fn hash_text(&self) -> String {
-        format!("{:016x}", self.hash)
-    }
-
-    /// Adds our label, the stamp and the owner reference, to the top-level metadata alone.
-    fn marked(&self, body: Value) -> Value {
-        let (writer, claimant) = (self.writer, self.writer.claimant());
-        let stamp = Stamp {
+    fn stamp(&self) -> Stamp {
+        let claimant = self.writer.claimant();
+        Stamp {
             v: Stamp::VERSION,
             installation: claimant.installation.into(),
             object: Stamp::binding(self.kind(), &self.name),
@@ -231,10 +226,17 @@ impl Apply<'_> {
             dependent: self.policy.dependent.to_string(),
             rank: self.policy.rank,
             removal: self.removal,
-            hash: self.hash_text(),
-        };
+            hash: format!("{:016x}", self.body_hash),
+        }
+    }
+
+    /// Adds the name, our label, the stamp and the owner reference, to the top-level metadata alone.
+    fn marked(&self, body: Value) -> Value {
+        let (writer, claimant, stamp) = (self.writer, self.writer.claimant(), self.stamp());
         let mut body = if let Value::Object(members) = body { members } else { Map::new() };
         let metadata = child(&mut body, "metadata");
+        metadata.insert("name".into(), self.name.name().into());
+        metadata.extend(self.kind().namespaced.then(|| ("namespace".into(), self.name.namespace().into())));
         child(metadata, "labels").insert(Installation::LABEL.into(), writer.identity.installation.id.clone().into());
         let annotations = child(metadata, "annotations");
         annotations.insert(OWNER.into(), claimant.owners.into_iter().next().into());
@@ -258,7 +260,7 @@ impl Apply<'_> {
     /// The whole body of a new object.
     pub(super) fn first_body(&self) -> Value {
         let mut body = self.marked(self.body.clone());
-        for (pointer, value) in self.policy.yielded.iter().zip(&self.initial) {
+        for (pointer, value) in self.yielded.iter().zip(&self.initial) {
             value.iter().for_each(|value| put(&mut body, pointer, value.clone()));
         }
         body
@@ -379,7 +381,7 @@ impl Apply<'_> {
     fn next_body(&self, existing: &Entry) -> Result<Value, Error> {
         let mut body = self.body.clone();
         let mut rests_on_live = false;
-        if self.policy.create_only || !self.policy.yielded.is_empty() {
+        if self.policy.create_only || !self.yielded.is_empty() {
             let text = existing.text();
             let (mut fields, live) =
                 (Fields::of(&text, self.writer.identity.manager()), text.decode(self.kind(), &self.name)?);
@@ -387,9 +389,8 @@ impl Apply<'_> {
             if self.policy.create_only {
                 (body, rests_on_live) = (fields.project(&live), true);
                 body.as_object_mut().into_iter().for_each(|body| body::normalise(body, self.kind(), self.writer.uid()));
-                body["metadata"]["name"] = self.name.name().into();
             }
-            for pointer in self.policy.yielded.iter().filter(|pointer| fields.release(pointer, &live)) {
+            for pointer in self.yielded.iter().filter(|pointer| fields.release(pointer, &live)) {
                 live.pointer(pointer).into_iter().for_each(|value| put(&mut body, pointer, value.clone()));
                 rests_on_live = true;
             }

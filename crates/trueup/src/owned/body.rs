@@ -40,6 +40,14 @@ pub(super) fn normalise(body: &mut Map<String, Value>, kind: &KindId, primary_ui
     });
 }
 
+/// Where [`normalise`] leaves the field at a JSON pointer.
+pub(super) fn normalise_pointer(pointer: &str, kind: &KindId) -> String {
+    match pointer.strip_prefix("/stringData") {
+        Some(rest) if kind.is("", "Secret") => format!("/data{rest}"),
+        _ => pointer.into(),
+    }
+}
+
 /// The object under `key`, made if there is none.
 pub(super) fn child<'a>(parent: &'a mut Map<String, Value>, key: &str) -> &'a mut Map<String, Value> {
     let value = parent.entry(key).or_insert(Value::Null);

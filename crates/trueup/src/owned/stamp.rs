@@ -28,7 +28,7 @@ pub(super) struct Stamp {
     #[serde(default)]
     pub(super) rank: u32,
     pub(super) removal: Removal,
-    /// Of the desired body.
+    /// Of the desired body, which holds nothing that the other fields say.
     pub(super) hash: String,
 }
 
@@ -74,8 +74,9 @@ impl Stamp {
     pub(super) fn parse(text: Option<&str>, binding: &str) -> Marking {
         match text.map(serde_json::from_str::<Self>) {
             None => Marking::Unstamped,
-            Some(Ok(stamp)) if stamp.object != binding => Marking::Unstamped,
-            Some(Ok(stamp)) if stamp.v == Self::VERSION => Marking::Stamped(stamp),
+            Some(Ok(stamp)) if stamp.v == Self::VERSION && stamp.object == binding => Marking::Stamped(stamp),
+            Some(Ok(stamp)) if stamp.v == Self::VERSION => Marking::Unstamped,
+            // A later version may name its object in another way, so it cannot be told from a copy.
             Some(_) => Marking::Unreadable,
         }
     }
