@@ -235,6 +235,11 @@ impl LiveScope {
         self.members.lock().as_ref().is_some_and(|members| members.contains(""))
     }
 
+    /// Whether it follows nothing in the cluster.
+    pub(crate) fn is_fixed(&self) -> bool {
+        self.follower.lock().is_none()
+    }
+
     pub(crate) fn is_known(&self) -> bool {
         self.members.lock().is_some()
     }

@@ -15,7 +15,7 @@ use std::{
 use bytes::Bytes;
 use foldhash::HashMap;
 use http_body_util::BodyExt;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::APIResourceList;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{APIGroup, APIResourceList};
 use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
 use tokio::time::timeout;
@@ -108,6 +108,18 @@ impl Cluster {
         let main = own.clone().find(|resource| !resource.name.contains('/')).ok_or(missing)?;
         self.with_status.lock().insert(kind.clone(), own.any(|resource| resource.name.ends_with("/status")));
         Ok(KindId { plural: main.name.clone().into(), namespaced: main.namespaced, ..kind.clone() })
+    }
+
+    /// The same kind in a version that the cluster serves, if there is one.
+    pub(crate) async fn served(&self, kind: &KindId) -> Option<KindId> {
+        let in_version = |version: String| KindId { version: version.into(), ..kind.clone() };
+        let group = self.send(Request::new(Verb::Discover, &in_version(String::new()), "", "")).await.ok()?;
+        for version in serde_json::from_slice::<APIGroup>(&group).ok()?.versions {
+            if let Ok(kind) = self.resolve(&in_version(version.version)).await {
+                return Some(kind);
+            }
+        }
+        None
     }
 
     /// Whether a kind has the status subresource, and so somebody who reports on it.

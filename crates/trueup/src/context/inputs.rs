@@ -64,6 +64,11 @@ impl Inputs {
         self.declared.iter().any(|input| input.declared.role == declared.role && input.declared.kind == declared.kind)
     }
 
+    /// Whether this very input is one of the controller's, and not one that was opened at run time.
+    pub(crate) fn is_declared(&self, input: &Arc<Input>) -> bool {
+        self.declared.iter().any(|known| Arc::ptr_eq(known, input))
+    }
+
     /// Every watch of owned objects, whoever holds it.
     pub(crate) fn owned(&self) -> Vec<Arc<Input>> {
         let opened: Vec<_> = self.opened.lock().iter().filter_map(|(_, input)| input.upgrade()).collect();

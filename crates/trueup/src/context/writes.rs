@@ -166,8 +166,7 @@ impl<P> Context<P> {
         let located = self.locate(object)?;
         if let Some(input) = &located.input {
             // A kind that is opened at run time, or lives in another cluster, has no line in `manifests` to protect.
-            let in_manifests = self.pass.inputs.declared.iter().any(|known| Arc::ptr_eq(known, input))
-                && input.kind().cluster.is_empty();
+            let in_manifests = self.pass.inputs.is_declared(input) && input.kind().cluster.is_empty();
             if in_manifests && !input.declared.may_patch {
                 return Err(self.undeclared("patched", &located, "patches"));
             }

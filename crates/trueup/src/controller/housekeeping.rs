@@ -9,14 +9,13 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::Running;
+use super::{Running, former::Former};
 use crate::{
-    Error, ErrorKind, Scope,
+    Error, ErrorKind,
     cache::{Cache, Filter, LiveScope, Notice, ViewSpec},
     cluster::Permit,
-    context::{Declared, Input, Role},
+    context::Role,
     key::Name,
-    owned::OwnedKind,
     schedule::Why,
 };
 
@@ -52,9 +51,6 @@ impl Drop for Pin {
     }
 }
 
-/// A kind in the ledger that the controller does not declare. `None` once it is known to have no objects in scope.
-type Former = (OwnedKind, Option<Arc<Input>>);
-
 #[derive(Default)]
 struct House {
     former: Vec<Former>,
@@ -69,12 +65,14 @@ impl Running {
             (House::default(), self.around.ledger.changes.clone(), self.around.gate.changes());
         loop {
             let scope_changed = self.inputs.scopes[0].changed.notified();
+            // Asked first: a ledger that arrives during `tidy` has not been acted on.
+            let has_ledger = self.around.ledger.view.is_settled();
             let trouble = self
                 .tidy(&mut house)
                 .await
                 .err()
                 .filter(|error| !matches!(error.kind(), ErrorKind::Forbidden | ErrorKind::NotLeader));
-            if !*self.started.borrow() && self.is_settled(&house) {
+            if !*self.started.borrow() && has_ledger && self.is_settled(&house) {
                 tracing::info!(controller = &*self.name, "started");
                 gate.mark_unchanged();
                 self.started.send_replace(true);
@@ -89,17 +87,17 @@ impl Running {
                 () = self.schedule.all_wanted.notified() => self.each_primary(|name| self.schedule.wake(name, Why::Trigger.into())),
                 () = self.inputs.changed.notified() => {}
                 _ = ledger.changed() => {}
-                () = scope_changed => house.former.retain(|(_, input)| input.is_some()),
-                () = tokio::time::sleep(Duration::from_secs(2)), if trouble.is_some() || house.former.iter().any(|(_, input)| input.is_some()) => {}
+                () = scope_changed => house.former.retain(Former::is_watched),
+                () = tokio::time::sleep(Duration::from_secs(2)), if trouble.is_some() || house.former.iter().any(Former::is_watched) => {}
             }
         }
     }
 
     /// Another cluster may be unreachable for long, so only the passes that use it wait for it.
     fn is_settled(&self, house: &House) -> bool {
-        let inputs = self.inputs.declared.iter().chain(house.former.iter().filter_map(|(_, input)| input.as_ref()));
-        let views = inputs.map(|input| &input.view).filter(|view| view.kind().cluster.is_empty());
+        let views = self.inputs.declared.iter().map(|input| &input.view).filter(|view| view.kind().cluster.is_empty());
         views.chain(&self.primaries).chain([&self.around.ledger.view]).all(|view| view.is_settled())
+            && house.former.iter().all(Former::is_settled)
     }
 
     fn each_primary(&self, wake: impl Fn(&Name)) {
@@ -128,21 +126,7 @@ impl Running {
     async fn tidy(self: &Arc<Self>, house: &mut House) -> Result<(), Error> {
         let (ledger, identity) = (&self.around.ledger, &self.inputs.identity);
         let pages = ledger.pages()?;
-        let is_declared = |kind: u64| {
-            self.inputs
-                .declared
-                .iter()
-                .any(|input| input.declared.role == Role::Owned && input.kind().identity() == kind)
-        };
-        let former = pages
-            .kinds
-            .iter()
-            .filter(|(kind, entry)| identity.names.contains(&entry.controller) && !is_declared(*kind));
-        let mut before = std::mem::take(&mut house.former);
-        for (_, entry) in former {
-            let known = before.extract_if(.., |(known, _)| known == entry).next();
-            house.former.push(known.unwrap_or_else(|| (entry.clone(), self.watch_former(entry))));
-        }
+        self.watch_former(&mut house.former, &pages.kinds).await;
         let held: BTreeSet<_> =
             identity.names.iter().filter_map(|name| pages.finalizers.get(name)).flatten().cloned().collect();
         self.watch_strays(house, &held)?;
@@ -157,60 +141,12 @@ impl Running {
                 .iter()
                 .filter(|input| input.declared.role == Role::Owned && !input.declared.optional);
             ledger
-                .record_declared(&permit, identity.name(), &owned.map(|input| input.kind().clone()).collect::<Vec<_>>())
+                .record_declared(&permit, identity, &owned.map(|input| input.kind().clone()).collect::<Vec<_>>())
                 .await?;
             house.recorded = true;
         }
-        self.retire_former(house, &permit).await?;
+        self.retire_former(&mut house.former, &permit).await?;
         self.retire_strays(house, &permit).await
-    }
-
-    fn watch_former(&self, entry: &OwnedKind) -> Option<Arc<Input>> {
-        let mut declared = Declared { optional: true, ..Declared::new(entry.kind(), Role::Owned) };
-        if !entry.namespaces.is_empty() {
-            declared.scopes.push(Some(if entry.namespaces.contains("") {
-                Scope::cluster()
-            } else {
-                Scope::namespaces(&entry.namespaces)
-            }));
-        }
-        let opened = self.inputs.at_run_time(&declared);
-        opened
-            .inspect_err(|error| {
-                tracing::warn!(controller = &*self.name, "objects of {} cannot be pruned: {error}", declared.kind)
-            })
-            .ok()
-    }
-
-    /// Stops watching a former kind that has no objects left. It is struck from the ledger only if none can be hiding
-    /// in a namespace that is out of scope today.
-    async fn retire_former(&self, house: &mut House, permit: &Permit) -> Result<(), Error> {
-        for (entry, slot) in &mut house.former {
-            let Some(input) = slot.as_ref() else { continue };
-            let is_unused = || {
-                let kind = input.kind().identity();
-                let ours = |owner: &str| self.inputs.identity.primary_of(owner).is_some();
-                let empty = input.view.list("", None).is_ok_and(|listing| {
-                    listing.gaps.is_empty() && !listing.entries.iter().any(|entry| ours(&entry.owner))
-                });
-                // Held by this house and by the list alone, and so by no pass.
-                let holders = self
-                    .inputs
-                    .owned()
-                    .iter()
-                    .filter(|other| other.kind().identity() == kind)
-                    .map(Arc::strong_count)
-                    .sum::<usize>();
-                empty && holders <= 2
-            };
-            if is_unused() {
-                if input.view.covers_cluster() {
-                    self.around.ledger.strike_kind(permit, entry, is_unused).await?;
-                }
-                *slot = None;
-            }
-        }
-        Ok(())
     }
 
     /// Watches the metadata of primaries wherever one may hold our finalizer without being in scope.

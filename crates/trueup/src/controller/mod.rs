@@ -2,6 +2,7 @@
 
 mod builder;
 mod conditions;
+mod former;
 mod housekeeping;
 mod report;
 mod running;

@@ -116,6 +116,10 @@ impl<R: Reconciler> Steps<R> {
         if self.ordered {
             writer.hold_for_teardown().await?;
         }
+        if writer.identity.names.len() > 1 {
+            // Puts the record under the controller's present name, so that a later version can drop the former one.
+            Box::pin(writer.edit_record(|_| {})).await?;
+        }
         let removal = self.removal(&cx, false)?;
         if let Some(keys) = forget {
             Box::pin(removal.forget(pass, &keys)).await?;
@@ -126,7 +130,7 @@ impl<R: Reconciler> Steps<R> {
         let mut ended = roll_up(pass, reconciled);
         if ended.complete {
             let pruned = async {
-                let needs_teardown = removal.prune(pass).await?;
+                let needs_teardown = removal.prune(&cx).await?;
                 if !needs_teardown
                     && !pass.notes.lock().dependents.iter().any(|visited| matches!(visited.outcome, Outcome::Blocked))
                 {

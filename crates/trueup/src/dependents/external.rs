@@ -144,23 +144,25 @@ impl<P, E: External> Externals<P, E> {
         !E::LAG.is_zero() && age <= E::LAG.as_secs() && !pass.notes.lock().reads.holds(token(&recorded.key))
     }
 
-    /// The ID on record, or else the one that the system has for the key.
-    async fn id(&self, pass: &Pass, recorded: &Recorded) -> Result<Option<String>> {
-        if recorded.id.is_some() {
-            return Ok(recorded.id.clone());
+    /// Gives an entry that has no ID the one that the system has for its key, if any.
+    async fn identified(&self, pass: &Pass, mut recorded: Recorded) -> Result<Recorded> {
+        if recorded.id.is_none()
+            && let Some(id) = self.system.find(&(&recorded).into()).await?
+        {
+            (recorded.id, recorded.since) = (Some(id), Timestamp::now().as_second());
+            store(pass, &recorded).await?;
         }
-        let id = self.system.find(&recorded.into()).await?;
-        if id.is_some() {
-            store(pass, &Recorded { id: id.clone(), ..recorded.clone() }).await?;
-        }
-        Ok(id)
+        Ok(recorded)
     }
 
     async fn create(&self, pass: &Pass, mut intent: Recorded, desired: &E::Desired) -> Result<Recorded> {
         (intent.id, intent.since) = (None, Timestamp::now().as_second());
         store(pass, &intent).await?;
         pass.writer.permit.check()?;
-        match self.system.create(&(&intent).into(), desired).await {
+        let created = self.system.create(&(&intent).into(), desired).await;
+        // The lag counts from the end of the call, which may itself have taken longer.
+        intent.since = Timestamp::now().as_second();
+        match created {
             Ok(id) => intent.id = Some(id),
             Err(failure)
                 if failure.kind().is_none() && matches!(failure.severity(), Severity::Waiting | Severity::Terminal) =>
@@ -168,7 +170,10 @@ impl<P, E: External> Externals<P, E> {
                 strike(pass, &intent).await?;
                 return Err(failure.unwatched());
             }
-            Err(failure) => return Err(failure),
+            Err(failure) => {
+                store(pass, &intent).await?;
+                return Err(failure);
+            }
         }
         store(pass, &intent).await?;
         Ok(intent)
@@ -184,13 +189,10 @@ impl<P, E: External> Externals<P, E> {
     ) -> Result<Option<Arc<E::Observed>>> {
         let (mut recorded, mut observed) = (fresh, None);
         if let Some(known) = known {
-            let current = Recorded {
-                id: self.id(pass, &known).await?,
-                key: known.key.clone(),
-                since: known.since,
-                ..recorded.clone()
-            };
-            if current.id.is_some() && current != (Recorded { id: current.id.clone(), ..known }) {
+            let known = self.identified(pass, known).await?;
+            let current =
+                Recorded { id: known.id.clone(), key: known.key.clone(), since: known.since, ..recorded.clone() };
+            if current.id.is_some() && current != known {
                 store(pass, &current).await?;
             }
             if let Some(id) = &current.id {
@@ -319,14 +321,15 @@ impl<P, E: External> Externals<P, E> {
             plan(pass, recorded, Some("as observed"), None);
             return Ok(true);
         }
+        let recorded = &self.identified(pass, recorded.clone()).await?;
         let (mut exists, mut existed) = (false, false);
-        if let Some(id) = self.id(pass, recorded).await?
-            && self.system.observe(&id).await?.is_some()
+        if let Some(id) = &recorded.id
+            && self.system.observe(id).await?.is_some()
         {
             pass.notes.lock().reads.hold(token(&recorded.key), || None::<Seen>);
             pass.writer.permit.check()?;
-            self.system.delete(&id).await?;
-            (exists, existed) = (self.system.observe(&id).await?.is_some(), true);
+            self.system.delete(id).await?;
+            (exists, existed) = (self.system.observe(id).await?.is_some(), true);
         }
         if exists || (!existed && self.is_lagging(pass, recorded)) {
             return Ok(false);

@@ -135,11 +135,10 @@ impl<P: Send + Sync> Objects<P> {
             }
             writer.edit_record(|record| _ = record.done.insert(run.clone())).await?;
         }
-        if let Some((ttl, job)) =
-            ttl.zip(input.view.get(&name)?.filter(|job| !job.deleting && writer.owns(input.kind(), job)))
-        {
+        if let Some(job) = input.view.get(&name)?.filter(|job| !job.deleting && writer.owns(input.kind(), job)) {
+            writer.keep(&input.view, &job).await?;
             let set = |_: &Entry, job: &mut Value| {
-                job["spec"][TTL] = ttl.clone();
+                ttl.iter().for_each(|ttl| job["spec"][TTL] = ttl.clone());
                 Ok(())
             };
             writer.patch(&input.view.shelf, job, "", &set).await?;

@@ -54,19 +54,20 @@ impl<P> Item<'_, P> {
 /// The primary's objects that the pass did not yield, and the first reason why there may be more.
 fn unclaimed(pass: &Pass) -> (Vec<Doomed>, Option<Error>) {
     let writer = &pass.writer;
-    // Only under our finalizer can a namespaced primary have objects to delete in other namespaces.
+    // In its scope, only under our finalizer can a namespaced primary have objects to delete in other namespaces.
     let held = writer
         .primary
         .as_ref()
         .is_some_and(|primary| primary.entry.deleting || writer.holds(&writer.identity.teardown_finalizers));
-    let (namespace, topics) = (if held { "" } else { writer.name.namespace() }, writer.owner_topics());
-    let (mut all, mut unknown) = (Vec::new(), None);
+    let (mut all, mut unknown, topics) = (Vec::new(), None, writer.owner_topics());
     for input in pass.inputs.owned() {
+        let everywhere = held || input.declared.scopes.iter().any(Option::is_some);
+        let namespace = if everywhere { "" } else { writer.name.namespace() };
         match pass.naming_us(&input, &topics, namespace) {
             Ok(entries) => all.extend(writer.unclaimed(&input.view, entries)),
             Err(error) if matches!(error.kind(), ErrorKind::NoSuchKind | ErrorKind::OutOfScope) => {}
             // A kind that this version has no rights to any more is reported by its watch, and blocks nothing.
-            Err(error) if error.kind() == ErrorKind::Forbidden && !pass.inputs.declares(&input.declared) => {}
+            Err(error) if error.kind() == ErrorKind::Forbidden && !pass.inputs.is_declared(&input) => {}
             Err(error) => unknown = unknown.or(Some(error)),
         }
     }
@@ -128,9 +129,33 @@ impl<P: Send + Sync + 'static> Removal<P> {
         Ok((items, complaint))
     }
 
+    /// Asks for the retention once more: it may have changed along with what calls for the removal. A retained external
+    /// resource stays among the items, to be struck from the record.
+    fn spare_retained(&self, cx: &Context<P>, items: &mut Vec<Item<'_, P>>) -> Result<()> {
+        let mut retained = Vec::new();
+        let nodes = self.graph.nodes.iter().map(|placed| &placed.node);
+        for node in nodes.filter(|node| !self.orphaning && items.iter().any(|item| item.dependent() == &**node.name()))
+        {
+            let (own, fixed) = (cx.fork(), Ok(node.policy.retain == Some(true)));
+            if node.retain_when.as_ref().map_or(fixed, |retain| own.trust(retain(&own.primary, &own)))? {
+                retained.push(node.name());
+            }
+        }
+        let is_retained = |dependent: &str| self.orphaning || retained.iter().any(|name| ***name == *dependent);
+        items.retain_mut(|item| match (is_retained(item.dependent()), item) {
+            (retained, Item::Object(_)) => !retained,
+            (retained, Item::External(recorded, node)) => {
+                recorded.retain = retained || (recorded.retain && node.retain_when.is_none());
+                true
+            }
+        });
+        Ok(())
+    }
+
     /// After a pass that failed in nothing: removes what it has ruled out. Returns whether the primary still has
     /// anything that only teardown would remove.
-    pub(crate) async fn prune(&self, pass: &Pass) -> Result<bool> {
+    pub(crate) async fn prune(&self, cx: &Context<P>) -> Result<bool> {
+        let pass = &*cx.pass;
         let (objects, unknown) = unclaimed(pass);
         let (mut items, complaint) = self.unclaimed_externals(pass)?;
         items.extend(objects.into_iter().map(Item::Object));
@@ -143,8 +168,9 @@ impl<P: Send + Sync + 'static> Removal<P> {
                 });
                 Knowledge { complete: complete.collect(), by_hand: notes.prune_by_hand }
             };
-            let (doomed, kept): (Vec<_>, Vec<_>) =
+            let (mut doomed, kept): (Vec<_>, Vec<_>) =
                 items.into_iter().partition(|item| knowledge.rules_out(item.dependent()));
+            self.spare_retained(cx, &mut doomed)?;
             let needed_by_doomed = doomed.iter().any(Item::needs_us);
             needed |= kept.iter().any(Item::needs_us);
             match Box::pin(self.remove(pass, doomed)).await {
@@ -173,33 +199,7 @@ impl<P: Send + Sync + 'static> Removal<P> {
         let (mut items, complaint) = self.unclaimed_externals(pass)?;
         items.extend(objects.into_iter().map(Item::Object));
 
-        // The policy may have changed just before the deletion, with no pass between.
-        let mut retained = Vec::new();
-        for node in self
-            .graph
-            .nodes
-            .iter()
-            .map(|placed| &placed.node)
-            .filter(|node| items.iter().any(|item| item.dependent() == &**node.name()))
-        {
-            let own = cx.fork();
-            if self.orphaning
-                || node
-                    .retain_when
-                    .as_ref()
-                    .map_or(Ok(node.policy.retain == Some(true)), |retain| own.trust(retain(&own.primary, &own)))?
-            {
-                retained.push(node.name());
-            }
-        }
-        let is_retained = |dependent: &str| self.orphaning || retained.iter().any(|name| ***name == *dependent);
-        items.retain_mut(|item| match (is_retained(item.dependent()), item) {
-            (retained, Item::Object(_)) => !retained,
-            (retained, Item::External(recorded, node)) => {
-                recorded.retain = retained || (recorded.retain && node.retain_when.is_none());
-                true
-            }
-        });
+        self.spare_retained(cx, &mut items)?;
         // The collector can have whatever need not go before something that only we remove.
         let floor = items.iter().filter(|item| item.needs_us()).map(Item::rank).min();
         items.retain(|item| self.ordered || item.needs_us() || floor.is_some_and(|floor| item.rank() > floor));

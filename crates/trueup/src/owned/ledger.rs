@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::sync::watch;
 
-use super::{Installation, Writer, graft::merge_patch};
+use super::{Identity, Installation, Writer, graft::merge_patch};
 use crate::{
     Error, ErrorKind,
     cache::{Cache, Entry, Filter, LiveScope, Notice, OWNER, View, ViewSpec, json},
@@ -36,7 +36,7 @@ pub(crate) struct OwnedKind {
     cluster: String,
     api_version: String,
     kind: String,
-    /// Where it has objects outside the controller's scope. The empty name stands for anywhere.
+    /// Where it has objects that a watch of the controller's scope did not show. The empty name stands for anywhere.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub(crate) namespaces: BTreeSet<String>,
 }
@@ -182,9 +182,9 @@ impl Ledger {
             let before = current.as_deref().map(data_of).unwrap_or_default();
             let mut after = before.clone();
             change(&mut after)?;
-            let Some(data) = merge_patch(&json!(before), &json!(after)).filter(|_| !self.is_dry_run()) else {
-                return Ok(());
-            };
+            let renamed = current.as_ref().zip(owner.as_ref()).is_some_and(|(record, owner)| *record.owner != **owner);
+            let patch = merge_patch(&json!(before), &json!(after)).or(renamed.then(|| json!({})));
+            let Some(data) = patch.filter(|_| !self.is_dry_run()) else { return Ok(()) };
             permit.check()?;
             let metadata = json!({
                 "name": name.name(), "labels": {LABEL: self.installation.id},
@@ -220,20 +220,30 @@ impl Ledger {
         Box::pin(self.edit(permit, &self.name, None, &change)).await
     }
 
-    /// Enters a controller's declared kinds in one write, so that no pass has to.
+    /// Enters a controller's declared kinds in one write, so that no pass has to, and those of its former names.
     pub(crate) async fn record_declared(
         &self,
         permit: &Permit,
-        controller: &str,
+        identity: &Identity,
         kinds: &[KindId],
     ) -> Result<(), Error> {
-        self.edit_pages(permit, |data| kinds.iter().for_each(|kind| OwnedKind::new(controller, kind).add_to(data)))
-            .await
+        let change = |data: &mut Data| {
+            for (_, entry) in Pages::parse(data).kinds {
+                if identity.names.iter().skip(1).any(|former| *former == entry.controller) {
+                    data.remove(&entry.key());
+                    OwnedKind { controller: identity.name().into(), ..entry }.add_to(data);
+                }
+            }
+            kinds.iter().for_each(|kind| OwnedKind::new(identity.name(), kind).add_to(data));
+        };
+        self.edit_pages(permit, change).await
     }
 
     pub(super) async fn record_kind(&self, writer: &Writer, view: &View, namespace: &str) -> Result<(), Error> {
         let (controller, kind) = (writer.identity.name(), view.kind());
-        let outside = (!writer.scope.contains(namespace)).then(|| if view.covers_cluster() { "" } else { namespace });
+        let listed = || view.spec.scopes.iter().all(|scope| !Arc::ptr_eq(scope, &writer.scope) && scope.is_fixed());
+        let outside =
+            (!writer.scope.contains(namespace) || listed()).then(|| if view.covers_cluster() { "" } else { namespace });
         if self
             .pages()?
             .find(controller, kind)
@@ -268,6 +278,23 @@ impl Ledger {
         is_unused: impl Fn() -> bool + Sync,
     ) -> Result<(), Error> {
         self.edit_pages(permit, |data| _ = is_unused().then(|| data.remove(&kind.key()))).await
+    }
+
+    /// Strikes out the namespaces of `kind`, under the same condition, and keeps the kind.
+    pub(crate) async fn strike_namespaces(
+        &self,
+        permit: &Permit,
+        kind: &OwnedKind,
+        is_unused: impl Fn() -> bool + Sync,
+    ) -> Result<(), Error> {
+        let change = |data: &mut Data| {
+            let known = data.get(&kind.key()).and_then(|text| serde_json::from_str::<OwnedKind>(text).ok());
+            if let Some(known) = known.filter(|_| is_unused()) {
+                data.remove(&kind.key());
+                OwnedKind { namespaces: &known.namespaces - &kind.namespaces, ..known }.add_to(data);
+            }
+        };
+        self.edit_pages(permit, change).await
     }
 
     pub(crate) async fn strike_finalizers(

@@ -53,6 +53,12 @@ impl Writer {
         entries.into_iter().filter_map(doomed).collect()
     }
 
+    /// For an object that is yielded and not applied: keeps the finalizer, if only teardown would remove it.
+    pub(crate) async fn keep(&self, view: &View, entry: &Entry) -> Result<(), Error> {
+        let removal = Title::of(view.kind(), entry, &entry.text()).stamp().map(|stamp| stamp.removal);
+        if removal == Some(Removal::Teardown) { self.hold_for_teardown().await } else { Ok(()) }
+    }
+
     /// Deletes an object, if it is still in the state that it was judged in. Returns whether it is gone.
     pub(crate) async fn prune(&self, doomed: &Doomed, with_children: bool) -> Result<bool, Error> {
         let Doomed { view, entry, .. } = doomed;

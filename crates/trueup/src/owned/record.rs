@@ -35,7 +35,7 @@ pub(crate) struct Recorded {
     /// `None` while only the intent to create it is known.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) id: Option<String>,
-    /// When it was to be created, in seconds since 1970.
+    /// When it may last have come to exist, in seconds since 1970.
     pub(crate) since: i64,
     #[serde(default)]
     pub(crate) rank: u32,
