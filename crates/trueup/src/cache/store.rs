@@ -120,6 +120,10 @@ impl Store {
         from.take_while(move |(found, name)| *found == topic && inside(name)).filter_map(|(_, name)| self.get(name))
     }
 
+    pub(super) fn indexes(&self) -> Vec<Index> {
+        self.indexes.clone()
+    }
+
     pub(super) fn ensure(&mut self, index: &Index) {
         if self.indexes.iter().any(|known| known.id() == index.id()) {
             return;

@@ -102,6 +102,12 @@ impl View {
         };
         let (first, before) = (before.is_none(), before.unwrap_or_default());
         let (left, came) = (only_in(&before, &parts), only_in(&parts, &before));
+        // A list that found nothing is not woken now, and will be only if the new watch has the index that it used.
+        let indexes: Vec<_> = left.iter().flat_map(|(_, watcher)| watcher.state.lock().store.indexes()).collect();
+        for (_, watcher) in &came {
+            let store = &mut watcher.state.lock().store;
+            indexes.iter().for_each(|index| store.ensure(index));
+        }
         left.iter().for_each(|(namespace, watcher)| self.replay(namespace, watcher, false));
         came.iter().for_each(|(namespace, watcher)| self.replay(namespace, watcher, true));
         if first || !left.is_empty() || !came.is_empty() {

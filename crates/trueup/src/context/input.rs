@@ -143,8 +143,10 @@ impl Router {
                     cause(Why::Owned).into_iter().for_each(|cause| self.schedule.wake(&primary, cause));
                 }
             }
+            // Also when coverage ends: the watch that takes over will not tell of what is deleted before its list.
             (Role::Owned, Origin::Coverage) => {
-                new.and_then(|new| self.identity.primary_of(&new.owner))
+                new.or(old)
+                    .and_then(|entry| self.identity.primary_of(&entry.owner))
                     .inspect(|primary| self.schedule.wake(primary, Why::Start.into()));
             }
             (Role::Read, _) if self.schedule.has_readers() => {
