@@ -186,7 +186,7 @@ impl Running {
             // They are all woken when it starts.
             (Origin::Coverage, ..) if !*self.started.borrow() => {}
             (Origin::Coverage, ..) => self.wake_at_start(entry),
-            (_, Some(old), Some(new)) if !is_news(old, new, filter) => {}
+            (_, Some(old), Some(new)) if !is_news(old, new, filter, &self.inputs.identity) => {}
             _ => self.schedule.wake(
                 &entry.name,
                 Cause { state: new.map_or(0, |new| Writer::state_of(primaries.kind(), new)), ..Why::Primary.into() },
@@ -203,7 +203,7 @@ impl Running {
 }
 
 /// Whether a change to a primary calls for a pass. No filter can hide what steers the SDK itself.
-fn is_news(old: &Entry, new: &Entry, filter: Option<&WakeWhen>) -> bool {
+fn is_news(old: &Entry, new: &Entry, filter: Option<&WakeWhen>, identity: &Identity) -> bool {
     if old.uid != new.uid || old.deleting != new.deleting {
         return true;
     }
@@ -212,7 +212,8 @@ fn is_news(old: &Entry, new: &Entry, filter: Option<&WakeWhen>) -> bool {
     };
     let steering = |entry: &Entry| {
         let text = entry.text();
-        [PAUSED, SKIP_CLEANUP, FORGET].map(|key| text.annotation(key))
+        let held = entry.finalizers().filter(|finalizer| identity.is_finalizer(finalizer)).count();
+        ([PAUSED, SKIP_CLEANUP, FORGET].map(|key| text.annotation(key)), held)
     };
     (old.marks != new.marks && steering(old) != steering(new)) || filter(old, new)
 }
