@@ -72,7 +72,7 @@ impl<P> Context<P> {
     /// Changes an object without owning it: the primary, or one that was read. `edit` runs on its latest state, again
     /// if somebody else changes it meanwhile, and no request is sent if it changes nothing. Fields that `K` does not
     /// know are kept. Other kinds than the primary's must be declared with
-    /// [`Controller::patches`](crate::Controller::patches).
+    /// [`Controller::patches`](crate::Controller::patches). A change to the primary's own spec starts another pass.
     pub async fn patch<K: Object + Serialize>(
         &self,
         object: &K,

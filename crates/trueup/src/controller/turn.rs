@@ -308,8 +308,11 @@ impl Running {
             return retry.filter(|_| failure.is_some_and(Failure::is_quiet)).map(|at| (at, Why::Retry));
         }
         let resync = self.tuning.resync.map(|idle| now + idle.min(FAR).mul_f64(0.9 + fastrand::f64() / 10.0));
+        // Our own edit of the spec wakes nothing, yet no pass has worked on it. As a retry, an endless one is slowed.
+        let outdated = |primary: &Primary| pass.writer.latest(primary).generation != primary.entry.generation;
         let timers = [
             (retry, Why::Retry),
+            (pass.writer.primary.as_ref().is_some_and(outdated).then_some(now), Why::Retry),
             (pass.writer.state.lock().held_until, Why::Retry),
             (pass.notes.lock().requeue_at, Why::Timer),
             (resync, Why::Resync),
