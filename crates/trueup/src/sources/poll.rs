@@ -55,6 +55,8 @@ pub(crate) struct Poller {
 impl Poller {
     pub(crate) fn new(name: &str, interval: Duration) -> Self {
         let (deadline, slots) = (Duration::from_secs(30), Arc::new(Semaphore::new(16)));
+        // With none, failures would never back off; jitter overflows the longest.
+        let interval = interval.clamp(Duration::from_millis(1), Duration::from_hours(24 * 365));
         Self { name: name.into(), interval, deadline, slots, health: Arc::default() }
     }
 
@@ -90,6 +92,13 @@ impl Poller {
             report(result);
             sleep(if failures == 0 { self.jittered() } else { backoff.delay(failures) }).await;
         }
+    }
+
+    /// Records a failure that nothing will try to mend.
+    pub(super) fn give_up(&self, error: &Error) {
+        tracing::error!("{error}");
+        self.health.failing.store(1, Relaxed);
+        *self.health.last_error.lock() = Some(error.clone());
     }
 
     async fn once<T>(&self, poll: BoxFuture<'_, Result<T, Failure>>) -> Result<T, Error> {

@@ -2,6 +2,7 @@
 
 use std::{
     any::Any,
+    panic::AssertUnwindSafe,
     sync::{Arc, Weak, atomic::Ordering::Relaxed},
     time::Duration,
 };
@@ -14,7 +15,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::Poller;
 use crate::{
-    Error, ErrorKind, Result,
+    Error, ErrorKind, Failure, Result,
     cache::{Entry, Shelf},
     key::{Name, Object, token},
     schedule::{Cause, Interest, Reads, Schedule, Why},
@@ -119,6 +120,7 @@ impl<T: PartialEq + Send + Sync + 'static> Source<T> {
 
     /// Holds the latest value that a stream gave for each key; `None` says that the key is absent. Read it with
     /// [`Context::read`](crate::Context::read). A pass that reads a key which the stream has not yet named waits for it.
+    /// If the stream ends, its last values stay; if it panics, every read is an error.
     pub fn stream(name: &str, stream: impl Stream<Item = (String, Option<T>)> + Send + 'static) -> Self {
         Self::new(name, Duration::ZERO, Feed::Stream(Arc::new(stream.fuse().boxed().into())))
     }
@@ -218,13 +220,24 @@ impl<T: PartialEq + Send + Sync + 'static> Source<T> {
             Feed::All(poll) => self.poller.run(poll, |result| shared.replace(result)).await,
             Feed::Stream(stream) => {
                 let mut stream = stream.lock().await;
-                while let Some((key, value)) = stream.next().await {
-                    let value = value.map(Arc::new);
-                    if shared.state.lock().values.insert(key.clone(), value.clone()) != Some(value) {
-                        shared.wake(Some(&key));
+                let follow = async {
+                    while let Some((key, value)) = stream.next().await {
+                        let value = value.map(Arc::new);
+                        if shared.state.lock().values.insert(key.clone(), value.clone()) != Some(value) {
+                            shared.wake(Some(&key));
+                        }
+                    }
+                };
+                match AssertUnwindSafe(follow).catch_unwind().await {
+                    Ok(()) => tracing::debug!("the stream of the source {:?} ended; its last values stay", shared.name),
+                    Err(panic) => {
+                        let why = Failure::from_panic(&*panic);
+                        let error =
+                            Error::new(ErrorKind::Unavailable, format_args!("the stream {:?} {why}", shared.name));
+                        self.poller.give_up(&error);
+                        shared.replace(Err(error));
                     }
                 }
-                tracing::debug!("the stream of the source {:?} ended; its last values stay", shared.name);
             }
         }
     }
