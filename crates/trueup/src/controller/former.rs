@@ -19,7 +19,7 @@ use crate::{
 const SEEK_EVERY: Duration = Duration::from_mins(1);
 
 pub(super) struct Former {
-    /// Of a kind that is still declared, only the namespaces that are not.
+    /// Of a kind that is still declared, only the places that it no longer reaches.
     entry: OwnedKind,
     /// `None` once it is known to have no objects in scope.
     input: Option<Arc<Input>>,
@@ -68,7 +68,9 @@ impl Running {
             let (mut entry, kind) = (entry.clone(), entry.kind());
             let declared = self.declared_as(&kind).next().map(|input| input.declared.kind.clone());
             entry.namespaces.retain(|namespace| !self.reaches(&kind, namespace));
-            if declared.is_none() || !entry.namespaces.is_empty() {
+            let has_scope = |input: &Arc<Input>| input.declared.scopes.iter().any(Option::is_none);
+            entry.in_scope &= !self.reaches(&kind, "") && !self.declared_as(&kind).any(has_scope);
+            if declared.is_none() || entry.in_scope || !entry.namespaces.is_empty() {
                 let known = before.extract_if(.., |known| known.entry == entry).next();
                 let open = || self.open_former(&entry, declared.unwrap_or(kind));
                 all.push(known.unwrap_or_else(|| Former { input: open(), entry: entry.clone(), sought: None }));
@@ -87,7 +89,7 @@ impl Running {
 
     fn open_former(&self, entry: &OwnedKind, kind: KindId) -> Option<Arc<Input>> {
         let mut declared = Declared { optional: true, ..Declared::new(kind, Role::Owned) };
-        if self.declared_as(&declared.kind).next().is_some() {
+        if !entry.in_scope && self.declared_as(&declared.kind).next().is_some() {
             declared.scopes.clear();
         }
         if !entry.namespaces.is_empty() {
@@ -100,7 +102,7 @@ impl Running {
         self.inputs.at_run_time(&declared).inspect_err(complain).ok()
     }
 
-    /// Stops each watch that has no objects left. A kind is struck from the ledger only if none can be hiding in a
+    /// Stops each watch that has no objects left. A kind, or its mark for the scope, is struck only if none can be hiding in a
     /// namespace that is out of scope today.
     pub(super) async fn retire_former(&self, all: &mut [Former], permit: &Permit) -> Result<(), Error> {
         for Former { entry, input: slot, .. } in all {
@@ -121,7 +123,9 @@ impl Running {
             };
             if is_unused() {
                 if self.declared_as(kind).next().is_some() {
-                    self.around.ledger.strike_namespaces(permit, entry, is_unused).await?;
+                    let mut places = entry.clone();
+                    places.in_scope &= input.view.covers_cluster();
+                    self.around.ledger.strike_places(permit, &places, is_unused).await?;
                 } else if input.view.covers_cluster() {
                     self.around.ledger.strike_kind(permit, entry, is_unused).await?;
                 }

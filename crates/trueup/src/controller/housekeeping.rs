@@ -141,7 +141,13 @@ impl Running {
                 .iter()
                 .filter(|input| input.declared.role == Role::Owned && !input.declared.optional);
             ledger
-                .record_declared(&permit, identity, &owned.map(|input| input.kind().clone()).collect::<Vec<_>>())
+                .record_declared(
+                    &permit,
+                    identity,
+                    &owned
+                        .map(|input| (input.kind().clone(), input.declared.scopes.iter().any(Option::is_none)))
+                        .collect::<Vec<_>>(),
+                )
                 .await?;
             house.recorded = true;
         }

@@ -36,13 +36,16 @@ pub(crate) struct OwnedKind {
     cluster: String,
     api_version: String,
     kind: String,
+    /// It was watched in the controller's scope, so it may have objects anywhere in that.
+    #[serde(default)]
+    pub(crate) in_scope: bool,
     /// Where it has objects that a watch of the controller's scope did not show. The empty name stands for anywhere.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub(crate) namespaces: BTreeSet<String>,
 }
 
 impl OwnedKind {
-    fn new(controller: &str, kind: &KindId) -> Self {
+    fn new(controller: &str, kind: &KindId, in_scope: bool) -> Self {
         let (cluster, api_version, namespaces) = (kind.cluster.to_string(), kind.api_version(), BTreeSet::new());
         Self {
             v: VERSION,
@@ -50,6 +53,7 @@ impl OwnedKind {
             cluster,
             api_version,
             kind: kind.kind.to_string(),
+            in_scope,
             namespaces,
         }
     }
@@ -62,9 +66,15 @@ impl OwnedKind {
         ["kind", &self.controller, &self.cluster, &self.kind().group, &self.kind].join("_")
     }
 
+    fn stored_in(&self, data: &Data) -> Option<Self> {
+        serde_json::from_str(data.get(&self.key())?).ok()
+    }
+
     fn add_to(mut self, data: &mut Data) {
-        let before = data.get(&self.key()).and_then(|text| serde_json::from_str::<Self>(text).ok());
-        self.namespaces.extend(before.into_iter().flat_map(|before| before.namespaces));
+        if let Some(before) = self.stored_in(data) {
+            self.in_scope |= before.in_scope;
+            self.namespaces.extend(before.namespaces);
+        }
         data.insert(self.key(), serde_json::to_string(&self).unwrap_or_default());
     }
 }
@@ -220,12 +230,13 @@ impl Ledger {
         Box::pin(self.edit(permit, &self.name, None, &change)).await
     }
 
-    /// Enters a controller's declared kinds in one write, so that no pass has to, and those of its former names.
+    /// Enters a controller's declared kinds in one write, so that no pass has to, and those of its former names. Each
+    /// comes with whether it is watched in the controller's scope.
     pub(crate) async fn record_declared(
         &self,
         permit: &Permit,
         identity: &Identity,
-        kinds: &[KindId],
+        kinds: &[(KindId, bool)],
     ) -> Result<(), Error> {
         let change = |data: &mut Data| {
             for (_, entry) in Pages::parse(data).kinds {
@@ -234,26 +245,25 @@ impl Ledger {
                     OwnedKind { controller: identity.name().into(), ..entry }.add_to(data);
                 }
             }
-            kinds.iter().for_each(|kind| OwnedKind::new(identity.name(), kind).add_to(data));
+            kinds.iter().for_each(|(kind, in_scope)| OwnedKind::new(identity.name(), kind, *in_scope).add_to(data));
         };
         self.edit_pages(permit, change).await
     }
 
     pub(super) async fn record_kind(&self, writer: &Writer, view: &View, namespace: &str) -> Result<(), Error> {
         let (controller, kind) = (writer.identity.name(), view.kind());
-        let listed = || view.spec.scopes.iter().all(|scope| !Arc::ptr_eq(scope, &writer.scope) && scope.is_fixed());
+        let in_scope = view.spec.scopes.iter().any(|scope| Arc::ptr_eq(scope, &writer.scope));
+        let listed = || !in_scope && view.spec.scopes.iter().all(|scope| scope.is_fixed());
         let outside =
             (!writer.scope.contains(namespace) || listed()).then(|| if view.covers_cluster() { "" } else { namespace });
-        if self
-            .pages()?
-            .find(controller, kind)
-            .is_some_and(|known| outside.is_none_or(|outside| known.namespaces.contains(outside)))
-        {
+        if self.pages()?.find(controller, kind).is_some_and(|known| {
+            (known.in_scope || !in_scope) && outside.is_none_or(|outside| known.namespaces.contains(outside))
+        }) {
             return Ok(());
         }
         let entry = OwnedKind {
             namespaces: outside.map(String::from).into_iter().collect(),
-            ..OwnedKind::new(controller, kind)
+            ..OwnedKind::new(controller, kind, in_scope)
         };
         self.edit_pages(&writer.permit, |data| entry.clone().add_to(data)).await
     }
@@ -280,18 +290,18 @@ impl Ledger {
         self.edit_pages(permit, |data| _ = is_unused().then(|| data.remove(&kind.key()))).await
     }
 
-    /// Strikes out the namespaces of `kind`, under the same condition, and keeps the kind.
-    pub(crate) async fn strike_namespaces(
+    /// Strikes out the places that `kind` names, under the same condition, and keeps the kind.
+    pub(crate) async fn strike_places(
         &self,
         permit: &Permit,
         kind: &OwnedKind,
         is_unused: impl Fn() -> bool + Sync,
     ) -> Result<(), Error> {
         let change = |data: &mut Data| {
-            let known = data.get(&kind.key()).and_then(|text| serde_json::from_str::<OwnedKind>(text).ok());
-            if let Some(known) = known.filter(|_| is_unused()) {
+            if let Some(known) = kind.stored_in(data).filter(|_| is_unused()) {
+                let (in_scope, namespaces) = (known.in_scope && !kind.in_scope, &known.namespaces - &kind.namespaces);
                 data.remove(&kind.key());
-                OwnedKind { namespaces: &known.namespaces - &kind.namespaces, ..known }.add_to(data);
+                OwnedKind { in_scope, namespaces, ..known }.add_to(data);
             }
         };
         self.edit_pages(permit, change).await
