@@ -4,6 +4,7 @@
 mod account;
 mod client;
 mod permit;
+mod pool;
 mod request;
 mod transport;
 
@@ -67,7 +68,7 @@ impl Cluster {
         dry_run: bool,
         metrics: Arc<Metrics>,
     ) -> Result<Self, Error> {
-        let transport = Transport::new(&config).map_err(|error| unusable(&config, &*error))?;
+        let transport = Transport::new(&config, timeouts).map_err(|error| unusable(&config, &*error))?;
         Ok(Self { config, transport: Some(transport), timeouts, dry_run, ..Self::offline(metrics) })
     }
 
