@@ -11,7 +11,10 @@ use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-use tokio::{sync::Notify, time::Instant};
+use tokio::{
+    sync::{Notify, Semaphore},
+    time::Instant,
+};
 use tokio_util::sync::CancellationToken;
 
 use super::{
@@ -42,6 +45,8 @@ pub(crate) struct Shelf {
     decodes: Counter,
     views: Mutex<Vec<Weak<View>>>,
     watchers: Mutex<Watchers>,
+    /// Lets watches begin a few at a time. Hundreds of lists at once would wait in the server until their deadlines.
+    pub(super) openings: Semaphore,
     stop: CancellationToken,
 }
 
@@ -57,7 +62,19 @@ impl Shelf {
         let (shards, stop) = (cache.shards.clone(), cache.stop.child_token());
         let decodes = cache.metrics.decodes.get_or_create_owned(&vec![("kind", kind.to_string())]);
         let (resolved, unresolved, packer, views, watchers) = Default::default();
-        let shelf = Self { asked: kind, resolved, unresolved, cluster, packer, shards, decodes, views, watchers, stop };
+        let shelf = Self {
+            asked: kind,
+            resolved,
+            unresolved,
+            cluster,
+            packer,
+            shards,
+            decodes,
+            views,
+            watchers,
+            openings: Semaphore::new(16),
+            stop,
+        };
         if shelf.cluster.is_offline() {
             _ = shelf.resolved.set(KindId { plural: shelf.asked.likely_plural().into(), ..shelf.asked.clone() });
             shelf.watchers.lock().insert("".into(), vec![Watcher::offline()]);
@@ -146,7 +163,9 @@ impl Shelf {
         for (view, namespaces) in wants {
             let filter = &view.spec.filter;
             let choose = |namespace: Arc<str>| {
-                let shared = covering(&after, &namespace).find(|watcher| watcher.filter.serves(filter)).cloned();
+                // The rights may reach to this namespace and not to the whole cluster.
+                let allowed = |watcher: &Watcher| watcher.namespace == namespace || !watcher.state.lock().denied;
+                let shared = covering(&after, &namespace).find(|it| it.filter.serves(filter) && allowed(it)).cloned();
                 let watcher = shared.unwrap_or_else(|| {
                     let kept = before
                         .get_mut(&namespace)

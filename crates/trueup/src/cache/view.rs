@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     Error, ErrorKind,
-    key::{KindId, Name},
+    key::{KindId, Name, token},
 };
 
 pub(crate) struct ViewSpec {
@@ -137,6 +137,26 @@ impl View {
         }
     }
 
+    /// Has the cache look again at which watch serves which view.
+    pub(super) fn unsettle(&self) {
+        self.unsettled.notify_one();
+    }
+
+    /// Stands for the namespaces that reads cover now.
+    pub(crate) fn coverage(&self) -> u64 {
+        token(self.parts.read().iter().flat_map(Parts::keys).collect::<Vec<_>>())
+    }
+
+    /// Whether a [`coverage`](Self::coverage) is still what the scopes call for.
+    pub(crate) fn is_current(&self, coverage: u64) -> bool {
+        token(self.wanted_namespaces().iter().flatten().collect::<Vec<_>>()) == coverage
+    }
+
+    /// Whether a namespace is in its scopes, which its watches follow a moment later.
+    pub(crate) fn wants(&self, namespace: &str) -> bool {
+        self.spec.scopes.iter().any(|scope| scope.contains(namespace))
+    }
+
     pub(super) fn restate(&self) {
         (self.listener)(Notice::State);
     }
@@ -163,7 +183,7 @@ impl View {
     /// Why there is no watch for a namespace.
     fn uncovered(&self, namespace: &str) -> Error {
         let kind = self.kind();
-        if self.parts.read().is_none() || self.spec.scopes.iter().any(|scope| scope.contains(namespace)) {
+        if self.parts.read().is_none() || self.wants(namespace) {
             return self.shelf.unresolved().unwrap_or_else(|| not_synced(kind));
         }
         let remedy = "add it to the scope, or give this kind a scope of its own with `Watch::scope`";
@@ -261,6 +281,6 @@ impl View {
 
 impl Drop for View {
     fn drop(&mut self) {
-        self.unsettled.notify_one();
+        self.unsettle();
     }
 }

@@ -20,6 +20,8 @@ use crate::{
 
 /// Items are digested as they arrive, so the page size bounds only the server's memory.
 const PAGE: &str = "1000";
+/// A longer outage may have been an etcd restore, which no version shows once new writes have passed ours again.
+const BLIP: Duration = Duration::from_secs(1);
 
 /// How long to wait before trying again: in proportion to how long it has been failing, so that it heals quickly after
 /// a short outage and asks little during a long one.
@@ -60,7 +62,9 @@ impl WatchLoop {
             };
             if let Err(error) = ended {
                 progress.broken = true;
-                if matches!(error.kind(), ErrorKind::Conflict | ErrorKind::Forbidden | ErrorKind::NoSuchKind) {
+                if matches!(error.kind(), ErrorKind::Conflict | ErrorKind::Forbidden | ErrorKind::NoSuchKind)
+                    || progress.failing_since.is_some_and(|since| since.elapsed() > BLIP)
+                {
                     progress.resume = None;
                 }
                 if error.kind() != ErrorKind::Conflict {
@@ -83,6 +87,7 @@ impl WatchLoop {
 
     /// One watch request from start to end, with what must come before it.
     async fn follow(&self, progress: &mut Progress) -> Result<(), Error> {
+        let opening = self.shelf.openings.acquire().await;
         if progress.broken && progress.resume.is_some() && self.went_backwards().await? {
             progress.resume = None;
         }
@@ -94,7 +99,9 @@ impl WatchLoop {
         let request = self.request(Verb::Watch).param("watch", "true").param("allowWatchBookmarks", "true");
         let request = request.param("resourceVersion", resume).param("timeoutSeconds", &seconds.to_string());
         let mut chunks = self.shelf.cluster.open(request).await?;
+        drop(opening);
         self.recover();
+        self.set_denied(false);
         let mut lines = Lines::default();
         let ended = async {
             while let Some(chunk) = chunks.next().await? {
@@ -187,6 +194,13 @@ impl WatchLoop {
         Ok(())
     }
 
+    fn set_denied(&self, denied: bool) {
+        let changed = std::mem::replace(&mut self.watcher.state.lock().denied, denied) != denied;
+        if changed && self.watcher.namespace.is_empty() {
+            self.shelf.views().iter().for_each(|view| view.unsettle());
+        }
+    }
+
     fn recover(&self) {
         let mut state = self.watcher.state.lock();
         state.heard = Instant::now();
@@ -201,6 +215,9 @@ impl WatchLoop {
     }
 
     fn fail(&self, error: Error) {
+        if error.kind() == ErrorKind::Forbidden {
+            self.set_denied(true);
+        }
         let absent = error.kind() == ErrorKind::NoSuchKind;
         if absent {
             self.shelf.change(&self.watcher, |state| {

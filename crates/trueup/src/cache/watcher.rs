@@ -65,6 +65,8 @@ pub(super) struct State {
     /// The last list that began passed over objects that are wanted now.
     pub(super) behind: bool,
     pub(super) error: Option<Error>,
+    /// It was forbidden, and has not worked since.
+    pub(super) denied: bool,
     pub(super) heard: Instant,
     pub(super) wanted: HashSet<Name>,
     pub(super) refused: HashMap<Name, (Instant, Error)>,
@@ -102,6 +104,7 @@ impl Watcher {
             synced: false,
             behind: false,
             error: None,
+            denied: false,
             heard: Instant::now(),
             wanted,
             refused,

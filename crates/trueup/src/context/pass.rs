@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     Error, Failure,
-    cache::{Decoded, Entry, Index},
+    cache::{Decoded, Entry, Index, View},
     key::{KindId, Name, token},
     owned::Writer,
     schedule::{Interest, Reads, Why},
@@ -50,6 +50,8 @@ pub(crate) struct Notes {
     pub(crate) decoded: Vec<Arc<Decoded>>,
     /// Something failed or was skipped, so the pass cannot tell what is no longer wanted.
     pub(crate) doubt: bool,
+    /// The views that were listed across namespaces, and what each covered then.
+    listed: Vec<(Arc<View>, u64)>,
     pub(crate) prune_by_hand: bool,
     /// The status as the user's type has it, before and after the pass.
     pub(crate) status: Option<(Value, Value)>,
@@ -62,6 +64,12 @@ pub(crate) struct Notes {
 impl Notes {
     pub(crate) fn new(reads: Reads, describe: bool) -> Self {
         Self { reads, described: describe.then(Vec::new), ..Self::default() }
+    }
+
+    /// Whether the pass saw all that it asked for. A list lacks the namespaces that have come into scope since, whose
+    /// objects would then look unwanted.
+    pub(crate) fn saw_all(&self) -> bool {
+        !self.doubt && self.listed.iter().all(|(view, coverage)| view.is_current(*coverage))
     }
 }
 
@@ -191,6 +199,10 @@ impl Pass {
         }
         if namespace.is_empty() {
             self.follow_state(input);
+            let listed = &mut self.notes.lock().listed;
+            if !listed.iter().any(|(view, _)| Arc::ptr_eq(view, &input.view)) {
+                listed.push((input.view.clone(), input.view.coverage()));
+            }
         }
         let listing = self.when_readable(input, || input.list(namespace, terms, &route))?;
         listing.gaps.iter().for_each(|gap| self.skipped("Forbidden", gap));
@@ -201,7 +213,10 @@ impl Pass {
     pub(crate) fn naming_us(&self, input: &Input, topics: &[u64], namespace: &str) -> Result<Vec<Arc<Entry>>, Error> {
         let list =
             || input.view.list(if input.kind().namespaced { namespace } else { "" }, Some((&Index::Owner, topics)));
-        Ok(self.when_readable(input, list)?.entries)
+        let mut entries = self.when_readable(input, list)?.entries;
+        // What the pass read may have lost a namespace that this view is about to.
+        entries.retain(|entry| !input.kind().namespaced || input.view.wants(entry.name.namespace()));
+        Ok(entries)
     }
 
     pub(super) fn list_owned(&self, input: &Input) -> Result<Vec<Arc<Entry>>, Error> {

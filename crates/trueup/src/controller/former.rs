@@ -53,10 +53,11 @@ impl Running {
         owned.filter(move |input| input.kind().identity() == kind)
     }
 
-    /// A kind's own scope that follows the cluster reaches everywhere: leaving it deletes nothing.
+    /// A kind's own scope that follows the cluster or the operator's reaches everywhere: leaving it deletes nothing.
     fn reaches(&self, kind: &KindId, namespace: &str) -> bool {
         let reaches = |scope: &Arc<LiveScope>| {
-            let follows = !scope.is_fixed() && !Arc::ptr_eq(scope, &self.inputs.scopes[0]);
+            let changes = !scope.is_fixed() || Arc::ptr_eq(scope, &self.inputs.operator_scope);
+            let follows = changes && !Arc::ptr_eq(scope, &self.inputs.scopes[0]);
             follows || if namespace.is_empty() { scope.is_cluster() } else { scope.contains(namespace) }
         };
         self.declared_as(kind).any(|input| !input.kind().namespaced || input.view.spec.scopes.iter().any(reaches))
@@ -71,7 +72,11 @@ impl Running {
             let has_scope = |input: &Arc<Input>| input.declared.scopes.iter().any(Option::is_none);
             entry.in_scope &= !self.reaches(&kind, "") && !self.declared_as(&kind).any(has_scope);
             if declared.is_none() || entry.in_scope || !entry.namespaces.is_empty() {
+                // A pass that takes up a retired kind may let go of it before its objects are pruned.
+                let is_held = |input: &Arc<Input>| input.kind().identity() == kind.identity();
+                let is_back = || declared.is_none() && self.inputs.owned().iter().any(is_held);
                 let known = before.extract_if(.., |known| known.entry == entry).next();
+                let known = known.filter(|known| known.is_watched() || !is_back());
                 let open = || self.open_former(&entry, declared.unwrap_or(kind));
                 all.push(known.unwrap_or_else(|| Former { input: open(), entry: entry.clone(), sought: None }));
             }

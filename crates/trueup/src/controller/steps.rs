@@ -200,7 +200,7 @@ pub(super) fn graver(one: Option<Failure>, other: Option<Failure>) -> Option<Fai
 /// Sums up the dependents and the reconciler.
 fn roll_up(pass: &Pass, reconciled: Result<()>) -> Ended {
     let notes = pass.notes.lock();
-    let mut ended = Ended { failure: None, complete: reconciled.is_ok() && !notes.doubt, tolerated: None };
+    let mut ended = Ended { failure: None, complete: reconciled.is_ok() && notes.saw_all(), tolerated: None };
     for visited in &notes.dependents {
         let (Outcome::Failed(failure) | Outcome::NotReady(failure)) = &visited.outcome else { continue };
         ended.complete &= matches!(visited.outcome, Outcome::NotReady(_));

@@ -153,6 +153,10 @@ impl Running {
         let mut ended = Ended::from(Ok(()));
         if !idle {
             ended = self.steps(pass, entry, forget).await;
+            if entry.is_some_and(|entry| !entry.deleting && !writer.scope.contains(entry.name.namespace())) {
+                // Its reads failed for no fault of its own, and no later pass would take the report back.
+                return retry_in(Duration::from_secs(1));
+            }
             self.judge(pass, &mut ended, memory);
             ended.failure = self.show(pass, ended.failure).await;
         }
