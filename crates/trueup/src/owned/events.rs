@@ -73,7 +73,7 @@ impl Writer {
         let (kind, name, uid) = match (&note.about, &self.primary) {
             (Some(about), _) => about.clone(),
             (None, Some(primary)) => (primary.shelf.kind().clone(), self.name.clone(), self.uid().into()),
-            (None, None) => self.ledger.address(),
+            (None, None) => self.ledger.address(&self.permit).await,
         };
         let message = &note.message[..note.message.floor_char_boundary(LONGEST_MESSAGE)];
         let stem = name.name()[..name.name().floor_char_boundary(200)]

@@ -159,8 +159,14 @@ impl Ledger {
         self.view.shelf.cluster.dry_run
     }
 
-    /// The object that a global reconciler's Events are about.
-    pub(super) fn address(&self) -> (KindId, Name, String) {
+    /// The object that a global reconciler's Events are about. It is created if nothing has needed it yet.
+    pub(super) async fn address(&self, permit: &Permit) -> (KindId, Name, String) {
+        if matches!(self.get(&self.name), Ok(None)) {
+            // If that fails, the Event is still worth having.
+            _ = self
+                .edit_pages(permit, |data| _ = data.insert("events".into(), json!({"v": VERSION}).to_string()))
+                .await;
+        }
         let uid = self.get(&self.name).ok().flatten().map(|entry| entry.uid.to_string());
         (self.view.kind().clone(), self.name.clone(), uid.unwrap_or_default())
     }
