@@ -6,6 +6,13 @@ use tokio::sync::Semaphore;
 
 use crate::stage::*;
 
+/// A ConfigMap with a Widget's name and namespace.
+fn beside(widget: &Widget) -> ConfigMap {
+    let mut map = config_map(&widget.name_any(), "");
+    map.metadata.namespace = widget.namespace();
+    map
+}
+
 /// Notes each Widget that it cleans up, with the text of the ConfigMap `farewell`.
 fn with_cleanup(controller: Controller<Script>, journal: &Journal) -> Operator {
     async fn clean_up(_: &Script, widget: &Widget, cx: &Context<Widget>) -> Result<()> {
@@ -157,9 +164,7 @@ async fn a_namespace_that_leaves_or_returns_during_a_global_pass_loses_nothing()
             journal.note(names(&all));
             drop(gate.acquire().await?);
             for widget in all {
-                let mut copy = config_map(&widget.name_any(), "");
-                copy.metadata.namespace = widget.namespace();
-                cx.apply(copy).await?;
+                cx.apply(beside(&widget)).await?;
             }
             cx.prune();
             Ok(())
@@ -181,4 +186,28 @@ async fn a_namespace_that_leaves_or_returns_during_a_global_pass_loses_nothing()
     drop(shut);
     journal.wait_last("w").await;
     operator.proxy().assert_no_writes().await;
+}
+
+#[tokio::test]
+async fn a_namespace_that_leaves_the_scope_of_one_kind_loses_nothing() {
+    let (home, journal) = (PLANE.namespace().await, Journal::default());
+    let (ns, noted) = (home.sibling(&[]).await, journal.clone());
+    ns.create(&widget("w", "")).await;
+    let build = move || {
+        let copies = Dependent::many("copies", |(), cx: &Context<()>| {
+            Ok(cx.list(Query::<Widget>::all())?.iter().map(|widget| beside(widget)).collect::<Vec<_>>())
+        });
+        let controller = noted.survey(|cx| Ok(names(&cx.list(Query::<Widget>::all())?))).scope(Scope::own_namespace());
+        let controller = controller.reads_with(Watch::<Widget>::new().scope(Scope::operator()));
+        operator(controller.dependent(copies.watch(Watch::new().scope(Scope::operator()))))
+    };
+    let operator = home.run(launcher(only(&[&home, &ns]), build)).await;
+    journal.wait_last("w").await;
+    operator.proxy().take_writes().await;
+
+    operator.handle().set_scope(only(&[&home])).unwrap();
+    journal.wait_last("").await;
+    operator.proxy().assert_no_writes().await;
+    assert!(ns.exists::<ConfigMap>("w").await);
+    wait_watches(&operator, Match::all().in_namespace(ns.name()), 0).await;
 }
