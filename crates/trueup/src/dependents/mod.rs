@@ -95,7 +95,8 @@ impl<P, K> Dependent<P, K> {
         self
     }
 
-    /// As [`retain`](Self::retain), decided for each primary, and once more when it is deleted. Brings a finalizer.
+    /// As [`retain`](Self::retain), decided for each primary, and once more when it is deleted: that
+    /// last answer holds for all objects that this dependent has made. Brings a finalizer.
     pub fn retain_when(mut self, condition: impl Fn(&P, &Context<P>) -> Result<bool> + Send + Sync + 'static) -> Self {
         self.node.retain_when = Some(Box::new(condition));
         self.node.policy.unreferenced = true;

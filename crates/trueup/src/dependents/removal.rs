@@ -52,7 +52,7 @@ impl<P> Item<'_, P> {
 }
 
 /// The primary's objects that the pass did not yield, and the first reason why there may be more.
-fn unclaimed(pass: &Pass) -> (Vec<Doomed>, Option<Error>) {
+fn unclaimed(pass: &Pass, undecided: &[&str]) -> (Vec<Doomed>, Option<Error>) {
     let writer = &pass.writer;
     // In its scope, only under our finalizer can a namespaced primary have objects to delete in other namespaces.
     let held = writer
@@ -64,7 +64,7 @@ fn unclaimed(pass: &Pass) -> (Vec<Doomed>, Option<Error>) {
         let everywhere = held || input.declared.scopes.iter().any(Option::is_some);
         let namespace = if everywhere { "" } else { writer.name.namespace() };
         match pass.naming_us(&input, &topics, namespace) {
-            Ok(entries) => all.extend(writer.unclaimed(&input.view, entries)),
+            Ok(entries) => all.extend(writer.unclaimed(&input.view, entries, undecided)),
             Err(error) if matches!(error.kind(), ErrorKind::NoSuchKind | ErrorKind::OutOfScope) => {}
             // A kind that this version has no rights to any more is reported by its watch, and blocks nothing.
             Err(error) if error.kind() == ErrorKind::Forbidden && !pass.inputs.is_declared(&input) => {}
@@ -78,7 +78,7 @@ fn unclaimed(pass: &Pass) -> (Vec<Doomed>, Option<Error>) {
 
 /// Whether the finalizer for dependents holds nothing back.
 pub(crate) fn nothing_to_tear_down(pass: &Pass) -> Result<bool, Error> {
-    let (objects, unknown) = unclaimed(pass);
+    let (objects, unknown) = unclaimed(pass, &[]);
     let no_externals = pass.writer.record()?.is_none_or(|record| record.externals.is_empty());
     Ok(unknown.is_none() && no_externals && !objects.iter().any(|doomed| doomed.unreferenced))
 }
@@ -86,7 +86,7 @@ pub(crate) fn nothing_to_tear_down(pass: &Pass) -> Result<bool, Error> {
 /// Deletes what cleanup applied, now that it has ended. Nothing else would: the primary could not be referred to.
 pub(crate) async fn remove_cleanups_objects(pass: &Pass) -> Result<(), Error> {
     pass.writer.forget_claims();
-    for doomed in unclaimed(pass).0.iter().filter(|doomed| doomed.dependent == CLEANUP) {
+    for doomed in unclaimed(pass, &[]).0.iter().filter(|doomed| doomed.dependent == CLEANUP) {
         pass.prune(doomed, false).await?;
     }
     Ok(())
@@ -156,7 +156,7 @@ impl<P: Send + Sync + 'static> Removal<P> {
     /// anything that only teardown would remove.
     pub(crate) async fn prune(&self, cx: &Context<P>) -> Result<bool> {
         let pass = &*cx.pass;
-        let (objects, unknown) = unclaimed(pass);
+        let (objects, unknown) = unclaimed(pass, &[]);
         let (mut items, complaint) = self.unclaimed_externals(pass)?;
         items.extend(objects.into_iter().map(Item::Object));
         let mut needed = unknown.is_some() || complaint.is_some();
@@ -193,7 +193,9 @@ impl<P: Send + Sync + 'static> Removal<P> {
     /// Removes all that a primary in deletion has. Waits until it is gone.
     pub(crate) async fn tear_down(&self, cx: &Context<P>) -> Result<()> {
         let pass = &*cx.pass;
-        let (mut objects, unknown) = unclaimed(pass);
+        let nodes = self.graph.nodes.iter().map(|placed| &placed.node);
+        let undecided: Vec<_> = nodes.filter(|node| node.retain_when.is_some()).map(|node| &**node.name()).collect();
+        let (mut objects, unknown) = unclaimed(pass, &undecided);
         unknown.map_or(Ok(()), Err)?;
         objects.retain(|doomed| doomed.dependent != CLEANUP);
         let (mut items, complaint) = self.unclaimed_externals(pass)?;

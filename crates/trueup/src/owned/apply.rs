@@ -123,7 +123,7 @@ impl Writer {
 
         // Both are on record before the object exists, and are put back if they were lost.
         self.ledger.record_kind(self, view, apply.name.namespace()).await?;
-        if removal == Removal::Teardown && &*policy.dependent != CLEANUP {
+        if (removal == Removal::Teardown || policy.unreferenced) && &*policy.dependent != CLEANUP {
             self.hold_for_teardown().await?;
         }
         let entry = match existing {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{
     Writer, fields,
     identity::PRUNE,
-    stamp::{Removal, Title},
+    stamp::{Marking, Removal, Title},
     verdict::Found,
 };
 use crate::{
@@ -29,14 +29,15 @@ impl Writer {
         self.identity.owners(&self.name).map(|owner| Index::Owner.topic(Some(&owner))).collect()
     }
 
-    pub(crate) fn unclaimed(&self, view: &Arc<View>, mut entries: Vec<Arc<Entry>>) -> Vec<Doomed> {
+    /// Includes the retained objects of the dependents in `undecided`, whose retention the caller decides afresh.
+    pub(crate) fn unclaimed(&self, view: &Arc<View>, mut entries: Vec<Arc<Entry>>, undecided: &[&str]) -> Vec<Doomed> {
         let kind = view.kind();
         let state = self.state.lock();
         entries.retain(|entry| !state.claimed.contains_key(&kind.object(&entry.name)));
         drop(state);
         let doomed = |entry: Arc<Entry>| {
             let text = entry.text();
-            let found = Found {
+            let mut found = Found {
                 title: Title::of(kind, &entry, &text),
                 has_our_manager: self
                     .identity
@@ -45,6 +46,12 @@ impl Writer {
                     .any(|manager| fields::entry_of(&text, manager).is_some()),
                 exempt: text.annotation(PRUNE).is_some_and(|value| value == "disabled"),
             };
+            if let Marking::Stamped(stamp) = &mut found.title.marking
+                && stamp.removal == Removal::Never
+                && undecided.contains(&stamp.dependent.as_str())
+            {
+                stamp.removal = Removal::Teardown;
+            }
             let stamp = self.claimant().deletable(&found)?;
             let (dependent, rank, unreferenced) =
                 (stamp.dependent.clone(), stamp.rank, stamp.removal == Removal::Teardown);
