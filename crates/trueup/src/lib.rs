@@ -43,6 +43,7 @@ mod manual {
         )*};
     }
     pages! {
+        base_api: "docs/base-api.md",
         dependents: "docs/dependents.md",
         external: "docs/external.md",
         migrating: "docs/migrating.md",
