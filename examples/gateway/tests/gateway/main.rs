@@ -3,6 +3,7 @@
 mod nginx;
 mod refusals;
 mod routing;
+mod scale;
 mod workload;
 
 use gateway_operator::{Flags, wire};
