@@ -47,15 +47,15 @@ impl<F: Fn() -> Operator + Send + Sync + 'static> From<F> for Launcher {
 }
 
 pub(crate) fn confine(operator: Operator, namespace: &str) -> Operator {
-    operator.namespace(namespace).scope(Scope::namespaces([namespace])).leader_election(false)
+    operator.namespace(namespace).scope(Scope::namespaces([namespace])).leader_election(false).webhooks_on_loopback()
 }
 
 impl Launcher {
-    /// An operator built from the name of the test's namespace. The kit sets only its connection, so the SDK's defaults
+    /// An operator built from the name of the test's namespace. The kit sets only its connections, so the SDK's defaults
     /// hold: it elects a leader, and watches the whole cluster, other tests' namespaces included.
     pub fn custom(operator: impl Fn(&str) -> Operator + Send + Sync + 'static) -> Self {
         Self::new(move |life| {
-            let operator = operator(&life.config.default_namespace).config(life.config);
+            let operator = operator(&life.config.default_namespace).config(life.config).webhooks_on_loopback();
             async move {
                 let Some(handle) = life.stop.run_until_cancelled(operator.start()).await else { return Ok(()) };
                 let handle = life.handle.lock().insert(handle?).clone();

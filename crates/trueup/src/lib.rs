@@ -22,6 +22,8 @@ pub use k8s_openapi;
 pub use kube;
 pub use prometheus_client;
 
+#[cfg(feature = "webhooks")]
+pub use self::operator::{Admission, Webhook};
 pub use self::{
     cache::Scope,
     context::{Context, Given, Outcome, Query, Watch},
@@ -50,6 +52,10 @@ mod manual {
         reconcilers: "docs/reconcilers.md",
         scope: "docs/scope.md",
         tutorial: "docs/tutorial.md",
+    }
+    #[cfg(feature = "webhooks")]
+    pages! {
+        webhooks: "docs/webhooks.md",
     }
 }
 

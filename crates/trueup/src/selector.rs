@@ -50,6 +50,22 @@ impl Selector {
         })
     }
 
+    /// The `matchExpressions` of a LabelSelector, unless it compares numbers.
+    #[cfg(feature = "webhooks")]
+    pub(crate) fn expressions(&self) -> Option<Vec<serde_json::Value>> {
+        let expression = |Requirement { key, test }: &Requirement| {
+            let (operator, values) = match test {
+                Test::In(values) => ("In", &values[..]),
+                Test::NotIn(values) => ("NotIn", &values[..]),
+                Test::Exists => ("Exists", &[][..]),
+                Test::Absent => ("DoesNotExist", &[][..]),
+                Test::Above(_) | Test::Below(_) => return None,
+            };
+            Some(serde_json::json!({"key": key, "operator": operator, "values": values}))
+        };
+        self.0.iter().map(expression).collect()
+    }
+
     pub(crate) fn matches<'a>(&self, label: impl Fn(&str) -> Option<&'a str>) -> bool {
         self.0.iter().all(|Requirement { key, test }| {
             let value = label(key);

@@ -8,9 +8,10 @@ use std::{net::Ipv4Addr, path::PathBuf, process::Command, time::Duration};
 
 use anyhow::{Result, bail, ensure};
 use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
     signal::unix::{SignalKind, signal},
-    time::{Instant, sleep},
+    time::{Instant, sleep, timeout},
 };
 use trueup_test::{ControlPlane, Manifest, Package, Process, free_port};
 
@@ -21,6 +22,7 @@ use self::{
 
 /// How long an operator must live before `--once` believes in it, when no sample can prove that it works.
 const PROBATION: Duration = Duration::from_secs(3);
+const START: Duration = Duration::from_secs(60);
 const TICK: Duration = Duration::from_millis(200);
 
 /// Build an operator, and run it with its samples on a local control plane.
@@ -91,6 +93,7 @@ async fn session(
     println!("Starting {}", binary.name);
     let inspection_port = free_port()?;
     let operator = operator.insert(start_operator(binary, plane, inspection_port, &options.operator_flags)?);
+    wait_until_started(operator, inspection_port, &options.operator_flags).await;
 
     let mut progress = Progress::apply(plane.client(), samples, &crds).await?;
     if !options.once {
@@ -125,6 +128,21 @@ async fn session(
     }
 }
 
+/// Samples must meet the operator's webhooks, which are in force by the time that its inspection page answers.
+async fn wait_until_started(operator: &mut Process, inspection_port: u16, flags: &[String]) {
+    let answers = async || {
+        let Ok(mut page) = TcpStream::connect((Ipv4Addr::LOCALHOST, inspection_port)).await else { return false };
+        _ = page.write_all(b"HEAD / HTTP/1.0\r\nHost: 127.0.0.1\r\n\r\n").await;
+        _ = page.read_u8().await;
+        true
+    };
+    if flags.iter().any(|flag| flag.starts_with("--inspect-bind-address")) {
+        return sleep(PROBATION).await;
+    }
+    // An operator that has ended, or is stuck, is reported with the samples.
+    _ = timeout(START, operator.wait_until(answers)).await;
+}
+
 fn start_operator(binary: &Binary, plane: &ControlPlane, inspection_port: u16, flags: &[String]) -> Result<Process> {
     let kubeconfig = plane.kubeconfig();
     let mut command = Command::new(&binary.path);
@@ -132,5 +150,7 @@ fn start_operator(binary: &Binary, plane: &ControlPlane, inspection_port: u16, f
     command.arg("--kubeconfig").arg(&kubeconfig).env("KUBECONFIG", &kubeconfig).env_remove("TRUEUP_CONTEXT");
     // A variable, so that the user's own --inspect-bind-address wins.
     command.env("TRUEUP_INSPECT_BIND_ADDRESS", format!("127.0.0.1:{inspection_port}"));
+    // A variable, which an operator built without webhooks ignores.
+    command.env("TRUEUP_WEBHOOKS_ON_LOOPBACK", "true");
     Process::spawn(command.args(flags))
 }

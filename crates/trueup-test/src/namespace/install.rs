@@ -13,7 +13,9 @@ impl TestNamespace {
     ///
     /// The manifests' Deployment is there too, with Pods that run nothing.
     pub async fn install(&self, operator: impl Fn() -> Operator + Send + Sync + 'static) -> TestOperator {
-        let placed = move |namespace: &str| operator().namespace(namespace).scope(Scope::namespaces([namespace]));
+        let placed = move |namespace: &str| {
+            operator().namespace(namespace).scope(Scope::namespaces([namespace])).webhooks_on_loopback()
+        };
         let account = self.apply_manifests(placed(self.name())).await;
         let identity = self.identity(&account.unwrap_or_else(|error| panic!("could not install: {error:#}"))).await;
         // Rights come into force in the order of their writing, so these empty grants wait for the manifests' own.

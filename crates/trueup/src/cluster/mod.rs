@@ -86,6 +86,12 @@ impl Cluster {
         self.transport.as_ref().ok_or_else(|| Error::config("a `Given` context has no cluster: use `trueup-test`"))
     }
 
+    #[cfg(feature = "webhooks")]
+    pub(crate) fn is_on_loopback(&self) -> bool {
+        let host = self.config.cluster_url.host().unwrap_or_default().trim_matches(['[', ']']);
+        host == "localhost" || host.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback())
+    }
+
     /// Sends a request and reads its whole answer.
     pub(crate) async fn send(&self, request: Request<'_>) -> Result<Bytes, Error> {
         self.transport()?;

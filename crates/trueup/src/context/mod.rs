@@ -9,6 +9,8 @@ mod model;
 mod pass;
 mod query;
 mod reads;
+#[cfg(feature = "webhooks")]
+mod untracked;
 mod watch;
 mod writes;
 
@@ -23,6 +25,8 @@ use kube::core::object::HasStatus;
 use parking_lot::Mutex;
 use serde::{Serialize, de::DeserializeOwned};
 
+#[cfg(feature = "webhooks")]
+pub(crate) use self::untracked::Untracked;
 pub use self::{given::Given, query::Query, watch::Watch};
 pub(crate) use self::{
     input::Input,
@@ -143,10 +147,7 @@ impl<P> Context<P> {
     /// What a [`setup`](crate::Operator::setup) step made, by its type. The operator's [`Handle`](crate::Handle) is
     /// always there.
     pub fn shared<T: Any + Send + Sync>(&self) -> Result<Arc<T>, Error> {
-        let found = self.pass.shared.read().get(&TypeId::of::<T>()).cloned().and_then(|value| value.downcast().ok());
-        found.ok_or_else(|| {
-            Error::config(format_args!("no set-up step made a {}: add `.setup(…)` to the operator", type_name::<T>()))
-        })
+        shared_value(&self.pass.shared)
     }
 
     /// What became of a dependent, by its name. `None` if there is no such dependent, or it has not been visited yet.
@@ -186,6 +187,13 @@ impl<P> Context<P> {
             self.pass.writer.note(Note { about, warning: true, reason: reason.into(), message: message.to_string() });
         }
     }
+}
+
+pub(crate) fn shared_value<T: Any + Send + Sync>(shared: &Shared) -> Result<Arc<T>, Error> {
+    let found = shared.read().get(&TypeId::of::<T>()).cloned().and_then(|value| value.downcast().ok());
+    found.ok_or_else(|| {
+        Error::config(format_args!("no set-up step made a {}: add `.setup(…)` to the operator", type_name::<T>()))
+    })
 }
 
 fn name_of(object: &impl Object) -> Name {

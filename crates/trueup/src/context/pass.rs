@@ -12,11 +12,7 @@ use parking_lot::{Mutex, RwLock};
 use serde_json::Value;
 use tokio::time::Instant;
 
-use super::{
-    Declared, Input, Inputs, Outcome, Role,
-    access::Read,
-    query::{Place, Terms},
-};
+use super::{Declared, Input, Inputs, Outcome, Role, access::Read, query::Terms};
 use crate::{
     Error, Failure,
     cache::{Decoded, Entry, Index, View},
@@ -184,12 +180,8 @@ impl Pass {
         self.describe(format_args!("{} {terms}", input.kind()));
         self.look_at(input.kind().identity());
         self.when_readable(input, || input.view.check_attached())?;
-        let namespace = match &terms.place {
-            _ if !input.kind().namespaced => "",
-            Place::Everywhere => "",
-            Place::Local => self.writer.default_namespace(),
-            Place::Namespace(namespace) if namespace.is_empty() => return Ok(Vec::new()),
-            Place::Namespace(namespace) => namespace,
+        let Some(namespace) = terms.place.namespace(input.kind(), self.writer.default_namespace()) else {
+            return Ok(Vec::new());
         };
         let route = input.route(terms)?;
         let interest =

@@ -6,6 +6,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 
 use crate::{
     Error, Kind, Object,
+    key::KindId,
     selector::{Selector, Test},
 };
 
@@ -31,6 +32,18 @@ pub(crate) enum Place {
     Everywhere,
     Local,
     Namespace(String),
+}
+
+impl Place {
+    /// The namespace to list, with the empty name for all, or `None` if nothing can be there.
+    pub(super) fn namespace<'a>(&'a self, kind: &KindId, local: &'a str) -> Option<&'a str> {
+        match self {
+            _ if !kind.namespaced => Some(""),
+            Self::Everywhere => Some(""),
+            Self::Local => Some(local),
+            Self::Namespace(namespace) => (!namespace.is_empty()).then_some(namespace),
+        }
+    }
 }
 
 impl<K: Object> Query<K> {

@@ -86,6 +86,9 @@ struct StandardFlags {
     /// Serve the inspection page here, such as 127.0.0.1:8082 [default: nowhere]
     #[arg(long, env = "TRUEUP_INSPECT_BIND_ADDRESS", value_name = "ADDRESS")]
     inspect_bind_address: Option<Address>,
+    #[cfg(feature = "webhooks")]
+    #[command(flatten)]
+    webhooks: super::webhooks::Flags,
     /// How logs are written to standard error
     #[arg(long, env = "TRUEUP_LOG_FORMAT", default_value = "text")]
     log_format: logs::Format,
@@ -143,6 +146,8 @@ impl Operator {
         self.addresses.health = flags.health_probe_bind_address.clone().unwrap_or(self.addresses.health);
         self.addresses.metrics = flags.metrics_bind_address.clone().unwrap_or(self.addresses.metrics);
         self.addresses.inspect = flags.inspect_bind_address.clone().unwrap_or(self.addresses.inspect);
+        #[cfg(feature = "webhooks")]
+        self.webhooks.take_flags(&flags.webhooks);
         let (concurrency, resync) = (flags.concurrency.map(usize::from), flags.resync);
         self.tuning =
             Tuning { concurrency, first_retry: flags.retry_first, longest_retry: flags.retry_longest, resync };

@@ -48,7 +48,7 @@ impl FromStr for Address {
 }
 
 impl Address {
-    async fn bind(&self, purpose: &str) -> Result<Option<(SocketAddr, TcpListener)>, Error> {
+    pub(super) async fn bind(&self, purpose: &str) -> Result<Option<(SocketAddr, TcpListener)>, Error> {
         let Self::At { host, port } = self else { return Ok(None) };
         let bound = async {
             let listener = match host.as_str() {
@@ -173,7 +173,7 @@ impl Operator {
         self
     }
 
-    fn address(&mut self, text: &str) -> Address {
+    pub(super) fn address(&mut self, text: &str) -> Address {
         text.parse().map_err(|error| _ = self.mistake.get_or_insert(error)).unwrap_or_default()
     }
 

@@ -38,6 +38,8 @@ pub(super) struct Process {
     pub(super) controllers: Mutex<Vec<Arc<Running>>>,
     leadership: Option<Arc<Leadership>>,
     pub(super) addresses: Endpoints<Option<SocketAddr>>,
+    #[cfg(feature = "webhooks")]
+    pub(super) webhooks: Option<Arc<super::webhooks::Server>>,
     pub(super) stop: CancellationToken,
 }
 
@@ -51,11 +53,13 @@ impl Operator {
         }
         let (around, unless_started) = self.connect().await?;
         let (listeners, stop) = (self.addresses.bind().await?, unless_started.token().clone());
-        for setup in self.setups {
+        for setup in std::mem::take(&mut self.setups) {
             let (kind, value) =
                 setup().await.map_err(|why: Failure| Error::config(format_args!("a set-up step failed: {why}")))?;
             around.shared.write().insert(kind, value);
         }
+        #[cfg(feature = "webhooks")]
+        let webhooks = super::webhooks::Server::start(&mut self, &around, &stop).await?;
         let controllers = self
             .controllers
             .into_iter()
@@ -76,7 +80,15 @@ impl Operator {
         );
         around.cache.run();
         let (controllers, addresses) = (Mutex::new(controllers), listeners.addresses());
-        let handle = Handle(Arc::new(Process { around, controllers, leadership, addresses, stop }));
+        let handle = Handle(Arc::new(Process {
+            around,
+            controllers,
+            leadership,
+            addresses,
+            #[cfg(feature = "webhooks")]
+            webhooks,
+            stop,
+        }));
         handle.0.around.shared.write().insert(TypeId::of::<Handle>(), Arc::new(handle.clone()));
         handle.0.controllers.lock().iter().for_each(Running::start);
         spawn(&handle.0.stop, handle.clone().report_unknown_controllers());
@@ -198,6 +210,8 @@ impl Handle {
             Some(leadership) => leadership.resign().await,
             None => around.gate.shut_all(),
         }
+        #[cfg(feature = "webhooks")]
+        join_all(self.0.webhooks.iter().map(|webhooks| webhooks.drain())).await;
         stop.cancel();
         let added = std::mem::take(&mut *controllers.lock());
         join_all(added.iter().map(|running| running.stop())).await;

@@ -14,7 +14,7 @@ use crate::{
 #[derive(Serialize)]
 pub(super) struct Health {
     pub(super) installation: String,
-    /// Every controller has started.
+    /// Every controller has started; with webhooks, they can answer.
     pub(super) ready: bool,
     /// Some watch or source is failing.
     pub(super) degraded: bool,
@@ -81,9 +81,12 @@ impl Health {
         let controllers: Vec<_> = running.iter().map(|running| ControllerState::of(running)).collect();
         let mut watches: Vec<_> = handle.0.around.cache.watches().iter().map(WatchState::of).collect();
         watches.sort_by_cached_key(|watch| (watch.error.is_none(), watch.kind.clone(), watch.namespace.clone()));
+        let ready = controllers.iter().all(|controller| controller.started);
+        #[cfg(feature = "webhooks")]
+        let ready = handle.0.webhooks.as_ref().map_or(ready, |webhooks| webhooks.is_ready(ready));
         Self {
             installation: handle.0.around.installation.name.clone(),
-            ready: controllers.iter().all(|controller| controller.started),
+            ready,
             degraded: watches.iter().any(|watch| watch.error.is_some())
                 || controllers.iter().flat_map(|controller| &controller.sources).any(|source| source.failing > 0),
             leader: handle.is_leader(),

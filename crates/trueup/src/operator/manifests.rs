@@ -80,6 +80,8 @@ impl Operator {
                 "template": {"metadata": {"labels": labels}, "spec": pod},
             },
         }));
+        #[cfg(feature = "webhooks")]
+        self.add_webhooks(&mut objects, namespace, &labels)?;
         Ok(objects)
     }
 

@@ -16,6 +16,8 @@ mod plan;
 mod rbac;
 mod release;
 mod shards;
+#[cfg(feature = "webhooks")]
+mod webhooks;
 
 use std::{
     any::{Any, TypeId},
@@ -30,6 +32,8 @@ use kube::CustomResourceExt;
 use prometheus_client::registry::Registry;
 
 use self::endpoints::{Address, Endpoints};
+#[cfg(feature = "webhooks")]
+pub use self::webhooks::{Admission, Webhook};
 pub use self::{handle::Handle, plan::Plan};
 use crate::{
     Controller, Error, Reconciler, Result, Scope,
@@ -65,6 +69,8 @@ pub struct Operator {
     /// The user's own metrics.
     registry: Registry,
     metric_names: BTreeSet<String>,
+    #[cfg(feature = "webhooks")]
+    webhooks: webhooks::Webhooks,
     dry_run: bool,
     observer: Option<Arc<dyn Observer>>,
     mistake: Option<Error>,
@@ -96,6 +102,8 @@ impl Operator {
             addresses: Endpoints::default(),
             registry: Registry::default(),
             metric_names: BTreeSet::new(),
+            #[cfg(feature = "webhooks")]
+            webhooks: webhooks::Webhooks::default(),
             dry_run: false,
             observer: None,
             mistake: (!is_dns_label(name) || name.len() > 50).then(refusal),
@@ -187,6 +195,13 @@ impl Operator {
         self
     }
 
+    /// Has any webhooks served on 127.0.0.1. Without the feature `webhooks` there are none; this is here so that the test
+    /// kit need not turn it on.
+    #[cfg(not(feature = "webhooks"))]
+    pub fn webhooks_on_loopback(self) -> Self {
+        self
+    }
+
     /// The CRDs that were added with [`crd`](Self::crd).
     pub fn crds(&self) -> &[CustomResourceDefinition] {
         &self.crds
@@ -195,6 +210,8 @@ impl Operator {
     fn validate(&self) -> Result<(), Error> {
         self.mistake.clone().map_or(Ok(()), Err)?;
         self.scope.validate()?;
+        #[cfg(feature = "webhooks")]
+        self.validate_webhooks()?;
         if let Some(namespace) = self.namespace.as_ref().filter(|namespace| !is_dns_label(namespace)) {
             return Err(Error::config(format_args!("{namespace:?} is not a namespace name")));
         }

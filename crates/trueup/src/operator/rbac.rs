@@ -49,6 +49,8 @@ pub(super) fn rules(operator: &Operator, home: &str) -> BTreeMap<String, Vec<Pol
         rights.allow(&own, "coordination.k8s.io", "leases", None, &["get", "list", "watch", "update", "delete"]);
     }
     operator.controllers.iter().for_each(|blueprint| rights.controller(&blueprint.settings));
+    #[cfg(feature = "webhooks")]
+    rights.webhooks(&own);
     rights.into_rules()
 }
 
@@ -151,6 +153,22 @@ impl Rights<'_> {
                 let rules = self.extra.entry(rules).or_default();
                 rules.extend((!rules.contains(rule)).then(|| rule.clone()));
             }
+        }
+    }
+
+    #[cfg(feature = "webhooks")]
+    fn webhooks(&mut self, own: &Places) {
+        let (operator, everywhere) = (self.operator, Places::from([EVERYWHERE.into()]));
+        let scope = self.places(&operator.scope);
+        operator.webhook_reads().for_each(|declared| self.declared(declared, &scope));
+        for (kind, name, verbs) in operator.webhook_rights(self.home) {
+            self.allow(
+                if kind.namespaced { own } else { &everywhere },
+                &kind.group,
+                &kind.plural,
+                name.as_deref(),
+                verbs,
+            );
         }
     }
 

@@ -59,7 +59,7 @@ pub(super) fn child<'a>(parent: &'a mut Map<String, Value>, key: &str) -> &'a mu
     }
 }
 
-pub(super) fn drop_nulls(value: &mut Value) {
+pub(crate) fn drop_nulls(value: &mut Value) {
     match value {
         Value::Object(members) => members.retain(|_, member| {
             drop_nulls(member);

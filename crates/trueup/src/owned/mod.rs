@@ -3,7 +3,7 @@
 
 mod adopt;
 mod apply;
-mod body;
+pub(crate) mod body;
 mod churn;
 mod edit;
 mod events;
