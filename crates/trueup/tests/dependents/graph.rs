@@ -91,7 +91,8 @@ async fn a_condition_switches_a_dependent_on_and_off_and_off_satisfies_its_succe
 #[tokio::test]
 async fn a_mistake_in_the_graph_is_named_at_start() {
     let ns = PLANE.namespace().await;
-    let mistakes: [(fn(Wiring) -> Wiring, _); 4] = [
+    type Wire = fn(Wiring) -> Wiring;
+    let mistakes: [(Wire, _); 4] = [
         (|c| c.dependent(map("a").after("b")).dependent(map("b").after("a")), r#"["a", "b"] wait for each other"#),
         (|c| c.dependent(map("a")).dependent(map("a")), r#"two dependents are named "a""#),
         (|c| c.dependent(map("a").after("b")), r#""a" comes after "b", which was not added"#),
