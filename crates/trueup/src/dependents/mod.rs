@@ -49,7 +49,7 @@ pub(crate) struct Node<P> {
 }
 
 enum Work<P> {
-    Objects(Objects<P>),
+    Objects(Box<Objects<P>>),
     External(Box<dyn AnyExternal<P>>),
 }
 
@@ -127,7 +127,10 @@ impl<P: 'static, K: Object + Serialize> Dependent<P, K> {
             desired(primary, cx)?.into_iter().map(|object| Ok(to_json(&object)?)).collect()
         };
         let declared = KindId::try_of::<K>().map(|kind| Declared::new(kind, Role::Owned));
-        Self::of(name, Work::Objects(Objects { declared, desired: Box::new(desired), ready: None, once: None }))
+        Self::of(
+            name,
+            Work::Objects(Box::new(Objects { declared, desired: Box::new(desired), ready: None, once: None })),
+        )
     }
 
     /// Sets how its kind is watched: a [`Kind`](crate::Kind) known at run time or in another cluster, a scope of its
