@@ -9,7 +9,11 @@ use crate::{
 
 fn with_a_child() -> Controller<Script> {
     let controller = writing(|widget, cx| {
-        async move { Ok(_ = cx.apply(config_map(&widget.name_any(), &widget.spec.text)).await?) }.boxed()
+        async move {
+            cx.apply(config_map(&widget.name_any(), &widget.spec.text)).await?;
+            Ok(())
+        }
+        .boxed()
     });
     controller.owns::<ConfigMap>()
 }
@@ -40,7 +44,8 @@ async fn a_cluster_scoped_primary_has_conditions_events_cleanup_and_objects_in_t
             async move {
                 cx.event("Seen", "at work");
                 let input = cx.require::<ConfigMap>("input")?;
-                Ok(_ = cx.apply(config_map("child", &format!("{} {}", gadget.spec.text, text_of(&input)))).await?)
+                cx.apply(config_map("child", &format!("{} {}", gadget.spec.text, text_of(&input)))).await?;
+                Ok(())
             }
             .boxed()
         });
@@ -77,7 +82,11 @@ async fn a_built_in_primary_has_cleanup_and_shares_its_status_with_its_own_contr
     };
     let controller = move || {
         let reconcile = Script::<Deployment>::new(move |deployment, cx| {
-            async move { Ok(_ = cx.patch_status(deployment, audit).await?) }.boxed()
+            async move {
+                cx.patch_status(deployment, audit).await?;
+                Ok(())
+            }
+            .boxed()
         });
         Controller::new("audit", Tidy { reconcile, cleanup: noting(journal, "cleaned") }).cleanup(Tidy::cleanup)
     };
@@ -100,7 +109,11 @@ async fn a_kind_with_no_generation_wakes_on_any_change_but_our_own() {
     let script = Script::<ConfigMap>::new(move |map, cx| {
         journal.note(map, text_of(map));
         let stamp = |map: &mut ConfigMap| _ = map.annotations_mut().insert("at".into(), fastrand::u64(..).to_string());
-        async move { Ok(_ = cx.patch(map, stamp).await?) }.boxed()
+        async move {
+            cx.patch(map, stamp).await?;
+            Ok(())
+        }
+        .boxed()
     });
     let operator = run(&ns, move || Controller::new("maps", script.clone())).await;
     ns.create(&config_map("m", "one")).await;

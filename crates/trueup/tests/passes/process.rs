@@ -17,7 +17,8 @@ async fn an_embedded_operator_gains_and_loses_controllers_which_share_its_watche
     ns.create(&widget("w", "")).await;
     let greeting = move |name: &'static str| {
         let script = <Script>::sync(move |widget, cx| {
-            Ok(journal.note(widget, format!("{} {name} {}", cx.shared::<Greeting>()?.0, widget.spec.count)))
+            journal.note(widget, format!("{} {name} {}", cx.shared::<Greeting>()?.0, widget.spec.count));
+            Ok(())
         });
         Controller::new(name, script)
     };
@@ -54,7 +55,8 @@ async fn removing_a_controller_lets_its_running_pass_end_and_leaves_its_objects(
             async move {
                 journal.note(widget, "began");
                 latch.pass().await;
-                Ok(_ = cx.apply(config_map("child", "")).await?)
+                cx.apply(config_map("child", "")).await?;
+                Ok(())
             }
             .boxed()
         });

@@ -62,7 +62,8 @@ async fn an_edit_that_comes_back_in_the_answer_to_our_apply_gets_a_pass() {
             async move {
                 let theirs = cx.owned::<ConfigMap>("child")?.and_then(|child| child.labels().get("theirs").cloned());
                 journal.note(widget, format!("saw {theirs:?}"));
-                Ok(_ = cx.apply(config_map("child", &widget.spec.text)).await?)
+                cx.apply(config_map("child", &widget.spec.text)).await?;
+                Ok(())
             }
             .boxed()
         });
@@ -154,7 +155,8 @@ async fn a_relist_loses_neither_our_write_nor_the_changes_that_the_watch_missed(
             async move {
                 cx.apply(config_map(&widget.spec.text, "")).await?;
                 let owned = cx.list_owned::<ConfigMap>(&Default::default())?;
-                Ok(journal.note(widget, format!("{} {}", names(&owned), text_or_nothing(cx.get("input")?))))
+                journal.note(widget, format!("{} {}", names(&owned), text_or_nothing(cx.get("input")?)));
+                Ok(())
             }
             .boxed()
         });

@@ -60,13 +60,20 @@ impl Stock {
 
 fn polling(journal: Journal, source: Source<u32>) -> Controller<Script> {
     let read = source.clone();
-    reading(move |widget, cx| Ok(journal.note(widget, cx.polled(&read)?))).source(&source)
+    reading(move |widget, cx| {
+        journal.note(widget, cx.polled(&read)?);
+        Ok(())
+    })
+    .source(&source)
 }
 
 fn by_key(journal: Journal, source: Source<u32>) -> Controller<Script> {
     let read = source.clone();
-    reading(move |widget, cx| Ok(journal.note(widget, format!("{:?}", cx.read(&read, &widget.spec.text)?))))
-        .source(&source)
+    reading(move |widget, cx| {
+        journal.note(widget, format!("{:?}", cx.read(&read, &widget.spec.text)?));
+        Ok(())
+    })
+    .source(&source)
 }
 
 fn readiness(operator: &TestOperator) -> String {
@@ -220,7 +227,8 @@ async fn a_trigger_wakes_one_primary_or_all_and_a_source_must_be_declared() {
     let (listening, undeclared) = (trigger.clone(), Stock::of(&[]).poll_each(NEVER));
     let script = <Script>::sync(move |widget, cx| {
         journal.note(widget, "ran");
-        Ok(_ = widget.spec.on.then(|| cx.polled(&undeclared)).transpose()?)
+        widget.spec.on.then(|| cx.polled(&undeclared)).transpose()?;
+        Ok(())
     });
     create_all(&ns, [widget("a", ""), widget("b", "")]).await;
     let operator = run(&ns, move || widgets(script.clone()).trigger(&listening)).await;

@@ -52,7 +52,10 @@ async fn lists_and_indexes_count_our_creates_and_deletes_while_the_watch_lags() 
                 let indexed = cx.list(Query::<Secret>::all().index("type", "worker"))?;
                 assert_eq!([names(&labelled), names(&indexed)], [names(&owned), names(&owned)]);
                 match (owned.len() as i32).cmp(&widget.spec.count) {
-                    std::cmp::Ordering::Equal => return Ok(journal.note(widget, format!("has {}", owned.len()))),
+                    std::cmp::Ordering::Equal => {
+                        journal.note(widget, format!("has {}", owned.len()));
+                        return Ok(());
+                    }
                     std::cmp::Ordering::Greater => cx.delete(&*owned[0]).await?,
                     std::cmp::Ordering::Less => {
                         let metadata = json!({"generateName": "worker-", "labels": {"role": "worker"}});
@@ -136,7 +139,8 @@ async fn patches_and_deletions_of_others_objects_show_in_the_cache_at_once() {
                 }
                 let [kept, doomed] = [cx.get("kept")?, cx.get("doomed")?].map(text_or_nothing);
                 let count = cx.require::<Widget>("peer")?.status.as_ref().map(|status| status.count);
-                Ok(journal.note(widget, format!("{kept} {doomed} {count:?}")))
+                journal.note(widget, format!("{kept} {doomed} {count:?}"));
+                Ok(())
             }
             .boxed()
         });
@@ -181,8 +185,15 @@ async fn a_pass_that_changes_its_own_spec_is_followed_by_one_for_the_new_generat
 #[tokio::test]
 async fn a_pass_that_changes_its_own_spec_every_time_is_slowed() {
     let ns = PLANE.namespace().await;
-    let restless =
-        || writing(|widget, cx| async move { Ok(_ = cx.patch(widget, |w| w.spec.count += 1).await?) }.boxed());
+    let restless = || {
+        writing(|widget, cx| {
+            async move {
+                cx.patch(widget, |w| w.spec.count += 1).await?;
+                Ok(())
+            }
+            .boxed()
+        })
+    };
     let _operator = run(&ns, restless).await;
     ns.create(&widget("w", "")).await;
     let message = ns.wait_event::<Widget>("w", "Flapping").await.message.unwrap();
