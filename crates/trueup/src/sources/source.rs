@@ -23,6 +23,8 @@ use crate::{
 
 type PollAll<T> = Box<dyn Fn() -> BoxFuture<'static, Result<HashMap<String, T>>> + Send + Sync>;
 type PollEach<T> = Box<dyn Fn(Arc<Shelf>, Arc<Entry>) -> BoxFuture<'static, Result<T>> + Send + Sync>;
+type Updates<T> = BoxStream<'static, (String, Option<T>)>;
+type Answer<T> = Result<Arc<T>, Error>;
 
 /// State from outside Kubernetes that passes read like an object. Declare it with
 /// [`Controller::source`](crate::Controller::source). Clones share the state.
@@ -46,7 +48,7 @@ struct Shared<T> {
 enum Feed<T> {
     Each(PollEach<T>),
     All(PollAll<T>),
-    Stream(Arc<tokio::sync::Mutex<BoxStream<'static, (String, Option<T>)>>>),
+    Stream(Arc<tokio::sync::Mutex<Updates<T>>>),
 }
 
 struct State<T> {
@@ -59,7 +61,7 @@ struct State<T> {
 struct Polled<T> {
     /// The poll is of this generation of the primary, and these labels and annotations.
     of: (i64, u64),
-    latest: Arc<Mutex<Option<Result<Arc<T>, Error>>>>,
+    latest: Arc<Mutex<Option<Answer<T>>>>,
     _task: AbortOnDropHandle<()>,
 }
 
