@@ -90,7 +90,7 @@ async fn a_steady_stream_of_changes_cannot_starve_it() {
     journal.wait_last("w").await;
 
     let stream = async {
-        for count in 1.. {
+        for count in 1..i32::MAX {
             edit(&ns, "w", json!({"count": count})).await;
         }
     };
