@@ -153,6 +153,12 @@ impl Running {
         *self.strays.lock() = None;
     }
 
+    /// Whether it has started, and has no pass due or running.
+    pub(crate) fn is_idle(&self) -> bool {
+        // The workers start once the queue has been filled.
+        self.schedule.metrics.workers.get() > 0 && matches!(self.schedule.load(), (0, 0, _))
+    }
+
     pub(crate) fn sources(&self) -> Vec<SourceHealth> {
         self.settings.sources.iter().filter_map(|source| source.health()).chain(self.logic.health()).collect()
     }

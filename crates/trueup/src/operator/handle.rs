@@ -165,6 +165,17 @@ impl Handle {
         self.0.around.gate.is_open()
     }
 
+    /// Whether the primaries are shared out among replicas. A controller that is [added](Self::add_controller) must then
+    /// be added on every one, which a pass cannot do.
+    pub fn is_sharded(&self) -> bool {
+        self.0.around.gate.shards() > 1
+    }
+
+    /// Whether no controller has work. Under the lock, so that no pass adds one and ends meanwhile.
+    pub(super) fn is_idle(&self) -> bool {
+        self.0.controllers.lock().iter().all(|controller| controller.is_idle())
+    }
+
     /// Changes the operator's scope. Nothing is deleted in a namespace that leaves it.
     pub fn set_scope(&self, scope: Scope) -> Result<(), Error> {
         self.0.around.scope.follow(&self.0.around.cache, &scope)
@@ -221,6 +232,11 @@ impl Handle {
     /// Objects of a controller that the operator does not have are never pruned, so somebody must be told.
     async fn report_unknown_controllers(self) {
         self.ready().await;
+        // The first passes may add controllers.
+        let mut was_leader = false;
+        while !(std::mem::replace(&mut was_leader, self.is_leader()) && self.is_idle()) {
+            tokio::time::sleep(Duration::from_millis(500)).await;
+        }
         let Ok(pages) = self.0.around.ledger.pages() else { return };
         let known: BTreeSet<_> =
             self.0.controllers.lock().iter().flat_map(|running| running.settings.names.clone()).collect();

@@ -125,15 +125,11 @@ impl Operator {
 
 /// Returns what is wrong with the watches that the operator can do without.
 async fn run_every_pass(handle: &Handle, findings: &Mutex<Findings>, patience: Duration) -> Result<Vec<String>, Error> {
-    let (cache, controllers) = (&handle.0.around.cache, handle.0.controllers.lock().clone());
-    let is_idle = |controller: &Arc<Running>| {
-        // The workers start once the queue has been filled.
-        controller.schedule.metrics.workers.get() > 0 && matches!(controller.schedule.load(), (0, 0, _))
-    };
+    let cache = &handle.0.around.cache;
     let (mut progress, mut since) = (0, Instant::now());
     loop {
         // In this order, since a pass reports before it leaves the queue.
-        let idle = controllers.iter().all(is_idle);
+        let (idle, controllers) = (handle.is_idle(), handle.0.controllers.lock().clone());
         let (pending, now) = {
             let findings = findings.lock();
             (!findings.pending.is_empty(), findings.progress)

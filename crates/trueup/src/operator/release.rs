@@ -118,17 +118,21 @@ impl<'a> Release<'a> {
         settled(&ledger.view).await;
         let (pages, errors) = (ledger.pages()?, self.errors.len());
         let held: BTreeSet<_> = settings.names.iter().filter_map(|name| pages.finalizers.get(name)).flatten().collect();
-        let outside =
-            held.iter().filter(|namespace| !scope.is_cluster() && (namespace.is_empty() || !scope.contains(namespace)));
+        // Collected, since a closure that lives across an await would keep a pass from calling this.
+        let outside: Vec<_> = (held.iter().map(|namespace| namespace.as_str()))
+            .filter(|namespace| !scope.is_cluster() && (namespace.is_empty() || !scope.contains(namespace)))
+            .collect();
         // The scope by itself first, as there may be no right to the rest.
-        for scope in [scope.clone(), LiveScope::fixed(cache, outside.map(|namespace| namespace.as_str()))] {
+        for scope in [scope.clone(), LiveScope::fixed(cache, outside)] {
             let filter = Filter { on_demand: true, ..Filter::default() };
             let spec = ViewSpec { kind: primary.kind.clone(), filter, scopes: vec![scope], optional: true };
             self.sweep(&*cache.open(spec, |_| {})?, &identity).await;
         }
         if self.errors.len() == errors {
-            for (name, namespace) in settings.names.iter().flat_map(|name| held.iter().map(move |held| (name, held))) {
-                ledger.strike_finalizers(&Permit::default(), name, namespace).await?;
+            for name in &settings.names {
+                for namespace in &held {
+                    ledger.strike_finalizers(&Permit::default(), name, namespace).await?;
+                }
             }
         }
         Ok(())

@@ -19,6 +19,10 @@ impl Gate {
         permits.get(Name::shard(primary.as_str(), permits.len()))?.clone().filter(|permit| permit.check().is_ok())
     }
 
+    pub(crate) fn shards(&self) -> usize {
+        self.0.borrow().len()
+    }
+
     pub(crate) fn is_open(&self) -> bool {
         self.0.borrow().iter().flatten().any(|permit| permit.check().is_ok())
     }
