@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use super::Running;
 use crate::{
     Error, ErrorKind, Scope,
-    cache::{Entry, LiveScope},
+    cache::{Entry, Listing, LiveScope},
     cluster::Permit,
     context::{Declared, Input, Role},
     key::KindId,
@@ -117,14 +117,13 @@ impl Running {
                 self.inputs.identity.primary_of(&entry.owner).is_some() && !self.reaches(kind, entry.name.namespace())
             };
             let is_unused = || {
-                let listing = input.view.list("", None);
-                let empty =
-                    listing.is_ok_and(|listing| listing.gaps.is_empty() && !listing.entries.iter().any(is_left));
+                let is_empty = |listing: Listing| listing.gaps.is_empty() && !listing.entries.iter().any(is_left);
                 let opened = self.inputs.owned();
                 let same =
                     |other: &&Arc<Input>| other.kind().identity() == kind.identity() && !self.inputs.is_declared(other);
                 // Held by the slot and by the list alone, and so by no pass.
-                empty && opened.iter().filter(same).map(Arc::strong_count).sum::<usize>() <= 2
+                opened.iter().filter(same).map(Arc::strong_count).sum::<usize>() <= 2
+                    && input.view.list("", None).is_ok_and(is_empty)
             };
             if is_unused() {
                 if self.declared_as(kind).next().is_some() {
