@@ -25,6 +25,8 @@ const JVM_FLAGS: [&str; 5] = [
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum Contender {
     Trueup,
+    /// trueup-glue, running the WebPage operator as a GlueOperator.
+    TrueupGlue,
     KubeRuntime,
     ControllerRuntime,
     Josdk,
@@ -54,10 +56,14 @@ impl Job<'_> {
 
 impl Contender {
     pub(crate) const ALL: &[Self] =
-        &[Self::Trueup, Self::KubeRuntime, Self::ControllerRuntime, Self::Josdk, Self::BareClient];
+        &[Self::Trueup, Self::TrueupGlue, Self::KubeRuntime, Self::ControllerRuntime, Self::Josdk, Self::BareClient];
 
     pub(crate) fn is_peer(self) -> bool {
-        !matches!(self, Self::Trueup | Self::BareClient)
+        !self.is_ours() && self != Self::BareClient
+    }
+
+    fn is_ours(self) -> bool {
+        matches!(self, Self::Trueup | Self::TrueupGlue)
     }
 
     pub(crate) fn build(self, jobs: &[Job]) -> Result<()> {
@@ -68,6 +74,7 @@ impl Contender {
         );
         let (dir, line) = match self {
             Self::Trueup => (".", ours.as_str()),
+            Self::TrueupGlue => (".", "cargo build --release -p trueup-bench -p trueup-glue --bin trueup-glue"),
             Self::KubeRuntime => ("bench/peers/kube-runtime", "cargo build --release --target-dir ../../../target"),
             Self::ControllerRuntime => {
                 ("bench/peers/controller-runtime", "go build -o ../../../target/bench/controller-runtime")
@@ -93,6 +100,7 @@ impl Contender {
     pub(crate) fn command(self, job: Job, kubeconfig: &Path) -> Command {
         let mut command = match (self, job) {
             (Self::Trueup | Self::BareClient, _) => Command::new(built("release").join(job.our_program().1)),
+            (Self::TrueupGlue, _) => Command::new(built("release/trueup-glue")),
             (Self::KubeRuntime, _) => Command::new(built("release/kube-runtime-peer")),
             (Self::ControllerRuntime, _) => Command::new(built("bench/controller-runtime")),
             (Self::Josdk, _) => {
@@ -109,7 +117,7 @@ impl Contender {
             Job::WebPage(_) | Job::Aggregate => &mut command,
         };
         match job {
-            _ if self == Self::Trueup => command.args(["--namespace", "default", "--leader-elect=false"]),
+            _ if self.is_ours() => command.args(["--namespace", "default", "--leader-elect=false"]),
             Job::Cache(_) => command.arg("cache"),
             Job::WebPage(_) => command.arg("webpage"),
             Job::Aggregate => command.arg("aggregate"),
@@ -126,6 +134,7 @@ impl fmt::Display for Contender {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(match self {
             Self::Trueup => "trueup",
+            Self::TrueupGlue => "trueup-glue",
             Self::KubeRuntime => "kube-runtime",
             Self::ControllerRuntime => "controller-runtime",
             Self::Josdk => "JOSDK",

@@ -72,15 +72,19 @@ impl Flags {
         let chosen = if self.scenarios.is_empty() { Scenario::USUAL } else { &self.scenarios };
         let mut plans: Vec<Plan> = Vec::new();
         for &scenario in chosen {
+            let contenders = (scenario.contenders().iter().copied())
+                .filter(|contender| self.contenders.is_empty() || self.contenders.contains(contender));
             match plans.iter_mut().find(|plan| scenario.starts_settled() && plan.scenarios[0].starts_settled()) {
-                Some(shared) => shared.scenarios.push(scenario),
+                Some(shared) => {
+                    shared.scenarios.push(scenario);
+                    let more: Vec<_> = contenders.filter(|contender| !shared.contenders.contains(contender)).collect();
+                    shared.contenders.extend(more);
+                }
                 None => plans.push(Plan {
                     scenarios: vec![scenario],
                     size: self.size.unwrap_or((scenario.default_size() * self.percent).div_ceil(100)) as usize,
                     runs: self.runs as usize,
-                    contenders: (scenario.contenders().iter().copied())
-                        .filter(|contender| self.contenders.is_empty() || self.contenders.contains(contender))
-                        .collect(),
+                    contenders: contenders.collect(),
                 }),
             }
         }

@@ -83,6 +83,10 @@ impl Running {
     pub(crate) async fn synced(&mut self) -> Result<()> {
         match self.contender {
             Contender::Trueup => self.says("started", |line| line.contains(" started controller=")).await,
+            // Its own two controllers start earlier, with no page in their caches.
+            Contender::TrueupGlue => {
+                self.says("started", |line| line.contains(" started controller=") && line.contains("op-webpage")).await
+            }
             _ => self.prints("synced").await,
         }
     }

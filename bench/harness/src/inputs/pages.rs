@@ -7,10 +7,15 @@ use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
 use kube::CustomResourceExt;
 use serde_json::{Value, json};
+use trueup_glue::{Glue, GlueOperator};
+use trueup_test::Manifest;
 use webpage_operator::WebPage;
 
 use super::settings;
-use crate::cluster::{Changes, Cluster, each, name, text};
+use crate::{
+    cluster::{Changes, Cluster, each, name, text},
+    contender::Contender,
+};
 
 pub(crate) const NAMESPACE: &str = "pages";
 /// How many ConfigMaps in the namespace `apps` have nothing to do with any page.
@@ -37,6 +42,18 @@ pub(crate) async fn cluster_with_crd() -> Result<Cluster> {
     let cluster = Cluster::empty().await?;
     cluster.plane.install_crd(WebPage::crd()).await?;
     Ok(cluster)
+}
+
+/// Installs what a contender needs besides its program.
+pub(crate) async fn prepare(cluster: &Cluster, contender: Contender) -> Result<()> {
+    if contender == Contender::TrueupGlue {
+        cluster.plane.install_crd(Glue::crd()).await?;
+        cluster.plane.install_crd(GlueOperator::crd()).await?;
+        for manifest in Manifest::from_yaml(include_str!("../../../../examples/glue/webpage.yaml"))? {
+            manifest.apply(&cluster.plane.client()).await?;
+        }
+    }
+    Ok(())
 }
 
 /// A cluster with `size` pages that no operator has seen.

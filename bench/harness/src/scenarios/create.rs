@@ -15,6 +15,7 @@ use crate::{
 pub(super) async fn run(plan: &Plan, report: &mut Report) -> Result<()> {
     for contender in plan.turns() {
         let cluster = pages::new_pages(plan.size).await?;
+        pages::prepare(&cluster, contender).await?;
         let before = cluster.writes().await?;
         let mut changes = cluster.watch(&path(NAMESPACE, "webpages")).await?;
         let served = pages::served(&mut changes, plan.size);

@@ -61,11 +61,15 @@ impl Scenario {
     }
 
     pub(crate) fn contenders(self) -> &'static [Contender] {
+        use Contender::{ControllerRuntime, Josdk, KubeRuntime, Trueup, TrueupGlue};
         match self {
             Self::Create => Contender::ALL,
-            Self::Cache | Self::Restart | Self::References | Self::Churn | Self::Aggregate => &Contender::ALL[..4],
-            Self::Namespaces => &[Contender::Trueup],
-            _ => &[Contender::Trueup, Contender::KubeRuntime],
+            Self::Restart => &[Trueup, TrueupGlue, KubeRuntime, ControllerRuntime, Josdk],
+            Self::Cache | Self::References | Self::Churn | Self::Aggregate => {
+                &[Trueup, KubeRuntime, ControllerRuntime, Josdk]
+            }
+            Self::Namespaces => &[Trueup],
+            _ => &[Trueup, KubeRuntime],
         }
     }
 

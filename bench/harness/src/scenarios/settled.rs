@@ -1,5 +1,5 @@
 //! The scenarios that start on settled pages: restart, then references, then churn, in one life of each contender.
-//! The peers take turns on one control plane. Ours has another, since it does not adopt their objects.
+//! The peers take turns on one control plane. Each of ours has its own, since it adopts nobody's objects.
 
 use std::{collections::HashSet, time::Instant};
 
@@ -20,9 +20,16 @@ const EDITS: usize = 300;
 const NEW_PAGE: f64 = 4.0;
 
 pub(super) async fn run(plan: &Plan, report: &mut Report) -> Result<()> {
-    let (mut ours, mut theirs) = (None, None);
+    let (mut ours, mut glued, mut theirs) = (None, None, None);
     for (turn, contender) in plan.turns().enumerate() {
-        let cluster = match if contender.is_peer() { &mut theirs } else { &mut ours } {
+        let runs =
+            |scenario: Scenario| plan.scenarios.contains(&scenario) && scenario.contenders().contains(&contender);
+        let cluster = match contender {
+            Contender::Trueup => &mut ours,
+            Contender::TrueupGlue => &mut glued,
+            _ => &mut theirs,
+        };
+        let cluster = match cluster {
             Some(cluster) => cluster,
             unstarted => unstarted.insert(settled(plan.size, contender).await?),
         };
@@ -30,13 +37,13 @@ pub(super) async fn run(plan: &Plan, report: &mut Report) -> Result<()> {
         let running = Running::start(contender, Job::WebPage(&[]), cluster)?;
         let mut turn = Turn { cluster, running, size: plan.size, number: turn };
         let (restart, newcomer) = turn.restart(before).await?;
-        if plan.scenarios.contains(&Scenario::Restart) {
+        if runs(Scenario::Restart) {
             report.add(Scenario::Restart, plan.size, contender, &restart);
         }
-        if plan.scenarios.contains(&Scenario::References) {
+        if runs(Scenario::References) {
             report.add(Scenario::References, plan.size, contender, &turn.references().await?);
         }
-        if plan.scenarios.contains(&Scenario::Churn) {
+        if runs(Scenario::Churn) {
             report.add(Scenario::Churn, plan.size, contender, &turn.churn().await?);
         }
         drop(turn);
@@ -44,7 +51,7 @@ pub(super) async fn run(plan: &Plan, report: &mut Report) -> Result<()> {
             cluster.delete(&format!("{}/{}", path(NAMESPACE, plural), name(&object))).await?;
         }
     }
-    for (cluster, who) in [(ours, "trueup"), (theirs, "a peer")] {
+    for (cluster, who) in [(ours, "trueup"), (glued, "trueup-glue"), (theirs, "a peer")] {
         if let Some(cluster) = cluster {
             pages::audit(&cluster).await.with_context(|| format!("{who} left the wrong state"))?;
         }
@@ -53,12 +60,13 @@ pub(super) async fn run(plan: &Plan, report: &mut Report) -> Result<()> {
 }
 
 async fn settled(size: usize, contender: Contender) -> Result<Cluster> {
-    let state = format!("settled-{size}-{}", if contender.is_peer() { "peers" } else { "trueup" });
+    let state = format!("settled-{size}-{}", if contender.is_peer() { "peers".into() } else { contender.to_string() });
     let cluster = Cluster::seeded(&state, async || {
         let cluster = pages::new_pages(size).await?;
         if contender.is_peer() {
             pages::serve_with_bare_client(&cluster).await?;
         } else {
+            pages::prepare(&cluster, contender).await?;
             let mut changes = cluster.watch(&path(NAMESPACE, "webpages")).await?;
             let mut running = Running::start(contender, Job::WebPage(&[]), &cluster)?;
             running.during(pages::served(&mut changes, size)).await?;
