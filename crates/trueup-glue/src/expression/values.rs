@@ -27,7 +27,7 @@ pub(super) fn weight(value: &dyn Val) -> u64 {
     } else if let Some(list) = value.downcast_ref::<CelList>() {
         list.inner().iter().map(|item| weight(&**item)).sum()
     } else if let Some(optional) = value.downcast_ref::<CelOptional>() {
-        optional.option().map_or(0, |inner| weight(inner))
+        optional.option().map_or(0, weight)
     } else {
         value.downcast_ref::<CelBytes>().map_or(0, |bytes| text_weight(bytes.inner().len()))
     }

@@ -1,10 +1,9 @@
 //! What a thousand Glues cost the API server.
 
 use futures::{StreamExt, stream};
-use kube::ResourceExt;
 use serde_json::json;
 use trueup_glue::Glue;
-use trueup_test::{Match, eventually, rule};
+use trueup_test::{eventually, rule};
 
 use crate::{PLANE, WRITE, apply_glue, glue, run};
 
@@ -42,14 +41,14 @@ async fn a_thousand_glues_over_five_kinds_share_five_watches_and_a_restart_write
         glues.create(&Default::default(), &glue).await.unwrap();
     };
     stream::iter(0..GLUES).for_each_concurrent(16, create).await;
-    for hundreds in 1..=GLUES / 100 {
-        let done = async || proxy.requests(Match::write("glues/status")).len() >= hundreds * 100;
-        eventually("each Glue has had a pass", done).await;
+    // In stages, so that no one wait is long.
+    for n in (0..GLUES).rev().step_by(100).rev() {
+        ns.wait_ready::<Glue>(&format!("glue-{n}")).await;
     }
+    let is_ready = |glue: &Glue| json!(glue.status)["conditions"][0]["status"] == "True";
+    let ready = async || glues.list(&Default::default()).await.unwrap().iter().filter(|glue| is_ready(glue)).count();
+    eventually("every Glue is ready", async || ready().await == GLUES).await;
     proxy.take_writes().await;
-    let all = glues.list(&Default::default()).await.unwrap();
-    let unready = all.iter().filter(|glue| json!(glue.status)["conditions"][0]["status"] != "True");
-    assert_eq!(unready.map(ResourceExt::name_any).collect::<Vec<_>>(), [""; 0]);
     assert_eq!(watches(), [1; 5]);
 
     operator.restart().await;
