@@ -1,6 +1,8 @@
 //! Finds where JSON values begin and end, without decoding them. It never recurses, and on malformed input it gives
 //! `None`. It does not validate: whoever decodes a value does.
 
+use std::borrow::Cow;
+
 /// How far a scan of one object, array or string has come, so that it can go on when more bytes arrive.
 #[derive(Default)]
 pub(super) struct Nesting {
@@ -140,6 +142,14 @@ pub(crate) fn decode<T: serde::de::DeserializeOwned>(json: &[u8], path: &[&str])
 /// A string that needs no escapes, such as a UID or a label.
 pub(crate) fn plain(value: &[u8]) -> Option<&str> {
     str::from_utf8(unquote(value)?).ok()
+}
+
+/// The text of a key as [`members`] gives it.
+pub(crate) fn key_text(key: &[u8]) -> Cow<'_, str> {
+    match str::from_utf8(key).unwrap_or_default() {
+        key if key.contains('\\') => serde_json::from_str(&format!("\"{key}\"")).map(Cow::Owned).unwrap_or_default(),
+        key => key.into(),
+    }
 }
 
 pub(crate) fn members(object: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {

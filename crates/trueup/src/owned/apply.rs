@@ -8,9 +8,10 @@ use serde_json::{Map, Value, json};
 use super::{
     Installation, Writer,
     body::{self, child},
+    cover::is_covered,
     fields::{self, Fields},
     stamp::{CLEANUP, Removal, STAMP, Stamp, Title},
-    verdict::Claim,
+    verdict::{Claim, Claimant},
     writer::{Applied, Found},
 };
 use crate::{
@@ -195,12 +196,19 @@ impl Apply<'_> {
                 || self.owned_part(&then)? == self.owned_part(&now)?);
         }
         let text = existing.text();
-        let title = Title::of(self.kind(), existing, &text);
-        if title.stamp() != Some(&self.stamp()) || self.writer.claimant().claim(&title) != Claim::Ours {
-            return Ok(false);
-        }
-        let wanted = self.marked(if self.policy.create_only { json!({}) } else { self.body.clone() });
-        Ok(Fields::of(&text, manager).cover(&wanted, &text.decode(self.kind(), &self.name)?))
+        let fields = fields::entry_of(&text, manager).and_then(|entry| json::at(entry, &["fieldsV1"]));
+        let covers = |fields| self.policy.create_only || is_covered(&self.body, fields, text.object());
+        Ok(self.is_marked(existing, &text) && fields.is_some_and(covers))
+    }
+
+    /// Whether an object has all that [`marked`](Self::marked) would give it.
+    fn is_marked(&self, existing: &Entry, text: &Text) -> bool {
+        let (title, claimant) = (Title::of(self.kind(), existing, text), self.writer.claimant());
+        title.stamp() == Some(&self.stamp(&claimant))
+            && claimant.claim(&title) == Claim::Ours
+            && claimant.owners.first() == Some(&title.owner)
+            && existing.label(Installation::LABEL) == Some(&self.writer.identity.installation.id)
+            && (self.removal != Removal::Reference || title.controller.is_some_and(|owner| owner.uid == claimant.uid))
     }
 
     /// Our fields and their values, less those that we leave to others.
@@ -215,13 +223,12 @@ impl Apply<'_> {
         Ok((fields, values))
     }
 
-    fn stamp(&self) -> Stamp {
-        let claimant = self.writer.claimant();
+    fn stamp(&self, claimant: &Claimant<'_>) -> Stamp {
         Stamp {
             v: Stamp::VERSION,
             installation: claimant.installation.into(),
             object: Stamp::binding(self.kind(), &self.name),
-            primary: claimant.kind,
+            primary: claimant.kind.clone(),
             uid: claimant.uid.into(),
             dependent: self.policy.dependent.to_string(),
             rank: self.policy.rank,
@@ -232,7 +239,8 @@ impl Apply<'_> {
 
     /// Adds the name, our label, the stamp and the owner reference, to the top-level metadata alone.
     fn marked(&self, body: Value) -> Value {
-        let (writer, claimant, stamp) = (self.writer, self.writer.claimant(), self.stamp());
+        let (writer, claimant) = (self.writer, self.writer.claimant());
+let stamp = self.stamp(&claimant);
         let mut body = if let Value::Object(members) = body { members } else { Map::new() };
         let metadata = child(&mut body, "metadata");
         metadata.insert("name".into(), self.name.name().into());

@@ -26,18 +26,6 @@ impl Fields {
         if is_leaf(&self.0) { Map::new().into() } else { project(&self.0, live) }
     }
 
-    /// Whether these fields still hold all of a body that was applied. Another's edit or deletion shrinks them.
-    pub(super) fn cover(&self, body: &Value, live: &Value) -> bool {
-        body.as_object().into_iter().flatten().all(|(key, wanted)| match (key.as_str(), wanted) {
-            ("apiVersion" | "kind", _) => true,
-            ("metadata", Value::Object(metadata)) => metadata
-                .iter()
-                .filter(|(key, _)| !matches!(key.as_str(), "name" | "namespace"))
-                .all(|(key, wanted)| covers(member(&self.0["f:metadata"], key), wanted, &live["metadata"][key])),
-            _ => covers(member(&self.0, key), wanted, &live[key]),
-        })
-    }
-
     /// Gives up the field at a JSON pointer into `live`. Returns whether it was owned.
     pub(super) fn release(&mut self, pointer: &str, live: &Value) -> bool {
         release(&mut self.0, &steps(pointer), live)
@@ -69,15 +57,16 @@ fn member<'a>(fields: &'a Value, key: &str) -> Option<&'a Value> {
 
 /// The owned items of a list: each one's key, what identifies it, and its fields.
 fn owned_items(fields: &Value) -> Vec<(&String, Value, &Value)> {
-    let item = |(key, fields)| {
-        let text: &String = key;
-        Some((key, serde_json::from_str(text.strip_prefix("k:").or(text.strip_prefix("v:"))?).ok()?, fields))
-    };
-    fields.as_object().into_iter().flatten().filter_map(item).collect()
+    fields.as_object().into_iter().flatten().filter_map(|(key, fields)| Some((key, identity(key)?, fields))).collect()
+}
+
+/// What identifies the list item that a key stands for.
+pub(super) fn identity(key: &str) -> Option<Value> {
+    serde_json::from_str(key.strip_prefix("k:").or(key.strip_prefix("v:"))?).ok()
 }
 
 /// A key can hold a default that a desired item leaves out, such as a port's protocol.
-fn identifies(identity: &Value, item: &Value) -> bool {
+pub(super) fn identifies(identity: &Value, item: &Value) -> bool {
     match identity {
         Value::Object(keys) => keys.iter().all(|(key, value)| item.get(key).is_none_or(|own| own == value)),
         _ => identity == item,
@@ -103,37 +92,6 @@ fn project(fields: &Value, live: &Value) -> Value {
         }
         _ => live.clone(),
     }
-}
-
-fn covers(fields: Option<&Value>, wanted: &Value, live: &Value) -> bool {
-    let Some(fields) = fields else {
-        return match wanted {
-            Value::Object(members) => members.iter().all(|(key, wanted)| covers(None, wanted, &live[key])),
-            Value::Array(items) => items.is_empty(),
-            _ => is_blank(wanted) && is_blank(live),
-        };
-    };
-    match wanted {
-        // An atomic map, or one whose members were all taken from us: only the values can tell which.
-        Value::Object(_) if is_leaf(fields) => is_within(wanted, live),
-        Value::Object(members) => members.iter().all(|(key, wanted)| covers(member(fields, key), wanted, &live[key])),
-        Value::Array(items) if !is_leaf(fields) => {
-            let owned = owned_items(fields);
-            let covered = |wanted: &Value| {
-                owned.iter().filter(|(_, identity, _)| identifies(identity, wanted)).any(|(_, identity, fields)| {
-                    let live = live.as_array().and_then(|live| live.iter().find(|item| identifies(identity, item)));
-                    live.is_some_and(|live| covers(Some(fields), wanted, live))
-                })
-            };
-            owned.len() >= items.len() && items.iter().all(covered)
-        }
-        _ => true,
-    }
-}
-
-/// Whether `live` is `wanted` with defaults added and blanks dropped.
-fn is_within(wanted: &Value, live: &Value) -> bool {
-    difference(wanted, live).is_none()
 }
 
 /// The path of the first field that `wanted` sets and `live` has otherwise.
@@ -181,6 +139,10 @@ mod tests {
 
     use super::*;
 
+    fn cover(fields: &Fields, body: &Value, live: &Value) -> bool {
+        crate::owned::cover::is_covered(body, fields.0.to_string().as_bytes(), live.to_string().as_bytes())
+    }
+
     fn applied() -> (Fields, Value, Value) {
         let port = json!({".": {}, "f:port": {}});
         let spec = json!({"f:replicas": {}, "f:selector": {}, "f:ports": {r#"k:{"port":80,"protocol":"TCP"}"#: port}});
@@ -196,7 +158,7 @@ mod tests {
     #[test]
     fn defaults_and_others_items_are_no_drift() {
         let (fields, body, live) = applied();
-        assert!(fields.cover(&body, &live));
+        assert!(cover(&fields, &body, &live));
         assert_eq!(
             fields.project(&live),
             json!({"spec": {"replicas": 2, "selector": {"app": "a"}, "ports": [{"port": 80}]}})
@@ -208,7 +170,7 @@ mod tests {
         for pointer in ["/spec/replicas", "/spec/ports/0", "/spec/ports/0/port", "/spec/selector"] {
             let (mut fields, body, live) = applied();
             assert!(fields.release(pointer, &live) && !fields.release(pointer, &live), "{pointer}");
-            assert!(!fields.cover(&body, &live), "{pointer}");
+            assert!(!cover(&fields, &body, &live), "{pointer}");
         }
     }
 

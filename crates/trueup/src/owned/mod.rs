@@ -5,6 +5,7 @@ mod adopt;
 mod apply;
 pub(crate) mod body;
 mod churn;
+mod cover;
 mod edit;
 mod events;
 mod fields;
