@@ -6,6 +6,7 @@ mod client;
 mod permit;
 mod pool;
 mod request;
+mod socket;
 mod transport;
 
 use std::{

@@ -18,15 +18,18 @@ use hyper_util::{
         Client,
         connect::{Connection as _, HttpConnector},
     },
-    rt::{TokioExecutor, TokioTimer},
+    rt::{TokioExecutor, TokioIo, TokioTimer},
 };
 use kube::client::{Body, ConfigExt};
 use parking_lot::Mutex;
-use tower::{BoxError, Service, ServiceExt};
+use tower::{BoxError, Service, ServiceExt, util::BoxCloneSyncService};
 
-use super::Timeouts;
+use super::{
+    Timeouts,
+    socket::{Load, Socket, Waiting},
+};
 
-type Connector = HttpsConnector<HttpConnector>;
+type Connector = HttpsConnector<BoxCloneSyncService<Uri, TokioIo<Socket>, std::io::Error>>;
 type Driver = http2::Connection<<Connector as Service<Uri>>::Response, Body, TokioExecutor>;
 
 /// Each open stream holds a reference to its connection, which is how they are counted.
@@ -47,8 +50,9 @@ pub(super) struct Pool {
     settings: http2::Builder<TokioExecutor>,
     connections: Mutex<Vec<Arc<Connection>>>,
     dialling: tokio::sync::Mutex<()>,
+    load: Arc<Mutex<Load>>,
     /// For a server that declines HTTP/2: a connection for each request under way.
-    http1: Client<Connector, Body>,
+    http1: Client<HttpsConnector<HttpConnector>, Body>,
     declined: AtomicBool,
 }
 
@@ -77,13 +81,17 @@ impl Pool {
         let http1 = tls()?.enable_http1().wrap_connector(tcp.clone());
         let http1 = Client::builder(TokioExecutor::new()).pool_timer(TokioTimer::new()).build(http1);
         let (connections, dialling, declined) = Default::default();
-        let connector = tls()?.enable_all_versions().wrap_connector(tcp);
-        Ok(Self { connector, settings, connections, dialling, http1, declined })
+        let load = Arc::<Mutex<Load>>::default();
+        let shared = load.clone();
+        let tcp = tcp.map_response(move |stream| TokioIo::new(Socket::new(stream.into_inner(), shared)));
+        let connector =
+            tls()?.enable_all_versions().wrap_connector(BoxCloneSyncService::new(tcp.map_err(std::io::Error::other)));
+        Ok(Self { connector, settings, connections, dialling, load, http1, declined })
     }
 
     /// The response's extensions hold its place on the connection: keep them for as long as the body.
     pub(super) async fn send(&self, mut request: Request<Body>) -> Result<Response<Incoming>, BoxError> {
-        let mut resent = false;
+        let (mut resent, _waiting) = (false, Waiting::new(&self.load));
         while let Some(connection) = self.connection(request.uri()).await? {
             let mut error = match connection.sender.clone().try_send_request(request).await {
                 Ok(mut response) => {

@@ -240,7 +240,7 @@ impl Apply<'_> {
     /// Adds the name, our label, the stamp and the owner reference, to the top-level metadata alone.
     fn marked(&self, body: Value) -> Value {
         let (writer, claimant) = (self.writer, self.writer.claimant());
-let stamp = self.stamp(&claimant);
+        let stamp = self.stamp(&claimant);
         let mut body = if let Value::Object(members) = body { members } else { Map::new() };
         let metadata = child(&mut body, "metadata");
         metadata.insert("name".into(), self.name.name().into());

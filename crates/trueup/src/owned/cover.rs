@@ -46,7 +46,8 @@ fn decode(json: Option<&[u8]>) -> Value {
 /// `fields` is the entry's `fieldsV1`, and `live` the whole object.
 pub(super) fn is_covered(body: &Value, fields: &[u8], live: &[u8]) -> bool {
     let fields = Children::of(Some(fields));
-    let mut owned = body.as_object().into_iter().flatten().filter(|(name, _)| !matches!(&***name, "apiVersion" | "kind"));
+    let mut owned =
+        body.as_object().into_iter().flatten().filter(|(name, _)| !matches!(&***name, "apiVersion" | "kind"));
     owned.all(|(name, wanted)| fields.cover(name, wanted, &|| Some(live)))
 }
 

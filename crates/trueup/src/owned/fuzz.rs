@@ -19,7 +19,12 @@ fn any_field_set_can_be_walked_with_any_object() {
     fuzz::run(&[&format!("[{fields},{object},{object}]")], |input, _| {
         let Ok([fields, body, live]) = serde_json::from_slice::<[Value; 3]>(input) else { return false };
         let mut fields = Fields(fields);
-        _ = (is_covered(&body, fields.0.to_string().as_bytes(), input), fields.overlap(&body), fields.project(&live), merge_patch(&body, &live));
+        _ = (
+            is_covered(&body, fields.0.to_string().as_bytes(), input),
+            fields.overlap(&body),
+            fields.project(&live),
+            merge_patch(&body, &live),
+        );
         fields.release("/spec/ports/0/port", &live);
         assert_eq!(difference(&body, &body), None);
         let mut stored = live.clone();
