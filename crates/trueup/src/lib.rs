@@ -63,25 +63,23 @@ mod manual {
 pub mod __private {
     pub use serde_json::json;
 
-    use crate::{Error, ErrorKind, redact};
+    use crate::{Error, ErrorKind, cache::json::parse, redact};
 
     pub fn from_json<K: serde::de::DeserializeOwned>(json: serde_json::Value) -> Result<K, Error> {
-        let refuse = |path: &dyn std::fmt::Display, why: &str| {
+        let refuse = |why: String| {
             Error::new(
                 ErrorKind::Rejected,
                 format_args!(
-                    "`object!` cannot make a {}: {path}: {why}",
+                    "`object!` cannot make a {}: {why}",
                     std::any::type_name::<K>().rsplit("::").next().unwrap_or_default()
                 ),
             )
         };
         let mut unknown = None;
         let mut note = |path: serde_ignored::Path<'_>| _ = unknown.get_or_insert_with(|| path.to_string());
-        let object = K::deserialize(serde_ignored::Deserializer::new(&json, &mut note)).map_err(|error| {
-            let path = serde_path_to_error::deserialize::<_, K>(&json).err().map(|error| error.path().to_string());
-            refuse(&path.unwrap_or_default(), &redact::serde(&error))
-        })?;
-        unknown.map_or(Ok(object), |path| Err(refuse(&path.replace("?.", ""), "no such field")))
+        let object = K::deserialize(serde_ignored::Deserializer::new(&json, &mut note))
+            .map_err(|error| refuse(parse::<K>(&json.to_string()).err().unwrap_or_else(|| redact::serde(&error))))?;
+        unknown.map_or(Ok(object), |path| Err(refuse(format!("{}: no such field", path.replace("?.", "")))))
     }
 }
 

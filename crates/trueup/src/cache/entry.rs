@@ -13,7 +13,6 @@ use super::{json, scan::Scanned};
 use crate::{
     Error, ErrorKind,
     key::{KindId, Name},
-    redact,
     selector::Selector,
 };
 
@@ -67,14 +66,8 @@ impl Text {
 
     pub(crate) fn decode<K: DeserializeOwned>(&self, kind: &KindId, name: &Name) -> Result<K, Error> {
         let text = str::from_utf8(self.object()).unwrap_or_default();
-        serde_json::from_str(text).map_err(|error| {
-            // Tracking the path is slow, so only a failure pays for it.
-            let tracked = serde_path_to_error::deserialize::<_, K>(&mut serde_json::Deserializer::from_str(text));
-            let mut path = tracked.err().map(|error| error.path().to_string()).unwrap_or_default();
-            path.truncate(path.floor_char_boundary(200));
-            let why = redact::serde(&error);
-            Error::new(ErrorKind::Undecodable, format_args!("{kind} {name} cannot be decoded at {path}: {why}"))
-        })
+        json::parse(text)
+            .map_err(|why| Error::new(ErrorKind::Undecodable, format_args!("{kind} {name} cannot be decoded at {why}")))
     }
 }
 

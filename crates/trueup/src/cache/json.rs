@@ -139,6 +139,36 @@ pub(crate) fn decode<T: serde::de::DeserializeOwned>(json: &[u8], path: &[&str])
     serde_json::from_slice(at(json, path)?).ok()
 }
 
+/// Decodes JSON that stands on one line. An error gives the path and the reason, and no value.
+///
+/// The path is worked out from the error's position: tracking it would compile each type's decoder a second time.
+pub(crate) fn parse<T: serde::de::DeserializeOwned>(json: &str) -> Result<T, String> {
+    serde_json::from_str(json).map_err(|error| explain(json.as_bytes(), &error))
+}
+
+fn explain(json: &[u8], error: &serde_json::Error) -> String {
+    const LONGEST_PATH: usize = 200;
+    let (mut cursor, mut path) = (Cursor::new(json), String::new());
+    let mut enter = || {
+        let keyed = cursor.pass(b'[').is_none() && cursor.pass(b'{').map(|()| true)?;
+        for index in 0.. {
+            let step = if keyed { format!(".{}", key_text(cursor.key()?)) } else { format!("[{index}]") };
+            let start = cursor.peek().map(|_| cursor.at).filter(|start| *start <= error.column())?;
+            cursor.value()?;
+            if cursor.at >= error.column() {
+                cursor.at = start;
+                return Some(step);
+            }
+        }
+        None
+    };
+    while let Some(step) = enter().filter(|step| path.len() + step.len() <= LONGEST_PATH) {
+        path += &step;
+    }
+    let path = if path.is_empty() { "." } else { path.trim_start_matches('.') };
+    format!("{path}: {}", crate::redact::serde(error))
+}
+
 /// A string that needs no escapes, such as a UID or a label.
 pub(crate) fn plain(value: &[u8]) -> Option<&str> {
     str::from_utf8(unquote(value)?).ok()
@@ -176,6 +206,19 @@ mod tests {
         assert_eq!(decode::<f64>(json, &["n"]), Some(-1.5));
         assert_eq!(at(json, &["c"]), None);
         assert_eq!(members(json).count(), 3);
+    }
+
+    #[test]
+    fn an_error_names_the_path_of_what_does_not_fit() {
+        for (spec, path) in [
+            (r#"{"ports":[{"port":1},{"name":"a","port":"x"}],"type":"a"}"#, "spec.ports[1].port: "),
+            (r#"{"ports":[{"port":{"a":1}}]}"#, "spec.ports[0].port: "),
+            (r#"{"selector":{"a":"b"},"ports":{"port":1}}"#, "spec.ports: "),
+            ("7", "spec: "),
+        ] {
+            let error = parse::<k8s_openapi::api::core::v1::Service>(&format!(r#"{{"spec":{spec}}}"#)).unwrap_err();
+            assert!(error.starts_with(path), "{error}");
+        }
     }
 
     #[test]

@@ -61,7 +61,11 @@ impl Permit {
 
     /// Runs a pass, and drops it where it stands if the permit ends first.
     pub(crate) async fn run<T>(&self, pass: impl Future<Output = T>) -> Option<T> {
-        let _running = Some(self.0.passes.token()).filter(|_| !self.0.passes.is_closed())?;
+        // Counted before the check, so that `drain` cannot miss a pass that is just starting.
+        let _running = self.0.passes.token();
+        if self.0.passes.is_closed() {
+            return None;
+        }
         self.0.ended.run_until_cancelled(pass).await
     }
 

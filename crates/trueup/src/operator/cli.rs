@@ -3,6 +3,7 @@
 use std::{io::Write, path::PathBuf, process::ExitCode, time::Duration};
 
 use clap::{ArgAction, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+use futures::future::LocalBoxFuture;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use tracing_subscriber::filter::Targets;
 
@@ -123,13 +124,18 @@ impl Operator {
             .and_then(|cli| Ok((cli, F::from_arg_matches(&matches)?)))
             .unwrap_or_else(|error| error.exit());
         logs::init(cli.flags.log_format, cli.flags.log_level.clone());
-        match wire(self, own).with_flags(&cli.flags).execute(cli, || carried::flags(&command, &matches)).await {
-            Ok(code) => code,
-            Err(error) => {
+        wire(self, own).with_flags(&cli.flags).run(cli, command, matches).await
+    }
+
+    /// Boxed, so that all below it is compiled once here, and not with each build of an operator.
+    #[inline(never)]
+    fn run(self, cli: Cli, command: clap::Command, matches: clap::ArgMatches) -> LocalBoxFuture<'static, ExitCode> {
+        Box::pin(async move {
+            self.execute(cli, || carried::flags(&command, &matches)).await.unwrap_or_else(|error| {
                 _ = writeln!(std::io::stderr(), "error: {error}");
                 ExitCode::from(2)
-            }
-        }
+            })
+        })
     }
 
     fn with_flags(mut self, flags: &StandardFlags) -> Self {

@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use futures::future::BoxFuture;
 use serde_json::{Map, Value, json};
 
 use super::{
@@ -110,7 +111,18 @@ impl Writer {
     }
 
     /// Returns the object as the cluster has it. It may be one that is being deleted: that is not written to.
-    pub(crate) async fn apply(&self, view: &View, desired: Desired, policy: &Policy) -> Result<Arc<Entry>, Error> {
+    /// Boxed, so that it is compiled once here, and not with each build of an operator.
+    #[inline(never)]
+    pub(crate) fn apply<'a>(
+        &'a self,
+        view: &'a View,
+        desired: Desired,
+        policy: &'a Policy,
+    ) -> BoxFuture<'a, Result<Arc<Entry>, Error>> {
+        Box::pin(self.make_match(view, desired, policy))
+    }
+
+    async fn make_match(&self, view: &View, desired: Desired, policy: &Policy) -> Result<Arc<Entry>, Error> {
         let Desired { name, mut body } = desired;
         let kind = view.kind();
         let existing = view.get(&name)?.or_else(|| self.found(kind, &name));

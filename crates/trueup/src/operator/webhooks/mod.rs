@@ -21,7 +21,7 @@ use self::conversion::Conversion;
 pub(super) use self::server::Server;
 pub use self::{admission::Admission, webhook::Webhook};
 use super::{Operator, endpoints::Address};
-use crate::{Error, ErrorKind, Object, Result, key::KindId, redact, schedule::Backoff};
+use crate::{Error, ErrorKind, Object, Result, key::KindId, schedule::Backoff};
 
 const USUAL_PORT: u16 = 9443;
 
@@ -146,12 +146,8 @@ impl Operator {
 }
 
 fn decode<K: DeserializeOwned>(what: &str, object: &Value) -> Result<K, Error> {
-    serde_path_to_error::deserialize(object).map_err(|error| {
-        let mut path = error.path().to_string();
-        path.truncate(path.floor_char_boundary(200));
-        let why = redact::serde(error.inner());
-        Error::new(ErrorKind::Undecodable, format_args!("{what} cannot be decoded at {path}: {why}"))
-    })
+    crate::cache::json::parse(&object.to_string())
+        .map_err(|why| Error::new(ErrorKind::Undecodable, format_args!("{what} cannot be decoded at {why}")))
 }
 
 /// Runs a user's function where neither its time nor its panic touches anything else.
