@@ -42,7 +42,10 @@ pub(crate) fn serde(error: &serde_json::Error) -> String {
 pub(crate) fn status(status: &Status, secret: bool) -> String {
     let causes = status.details.iter().flat_map(|details| &details.causes).take(5);
     let causes: Vec<_> = causes
-        .map(|cause| format!("{}: {}", cause.field, if secret { cause.reason.clone() } else { values(&cause.message) }))
+        .map(|cause| (&cause.field, if secret { cause.reason.clone() } else { values(&cause.message) }))
+        // An admission policy's cause has a message alone.
+        .map(|(field, why)| if field.is_empty() { why } else { format!("{field}: {why}") })
+        .filter(|cause| !cause.is_empty())
         .collect();
     match (causes.is_empty(), secret) {
         (false, _) => causes.join("; "),

@@ -1,13 +1,13 @@
-//! The plain `kube::Client` that users get. It keeps the SDK's two promises about writes: none without the permit, and
-//! none but a dry run under `plan`.
+//! The plain `kube::Client` that users get. It keeps the SDK's promises about writes: none without the permit, none
+//! but a dry run under `plan`, and no value of a Secret in a refusal.
 
-use http::{Method, Request};
-use kube::client::Body;
+use http::{Method, Request, Response};
+use kube::{client::Body, core::Status};
 use serde_json::{Map, Value, json};
 use tower::BoxError;
 
-use super::{Account, Cluster, Permit, unusable};
-use crate::Error;
+use super::{Account, Cluster, Permit, request::is_from_rbac, unusable};
+use crate::{Error, redact};
 
 impl Cluster {
     pub(crate) fn client(&self, permit: Permit, account: Option<&Account>) -> Result<kube::Client, Error> {
@@ -27,17 +27,44 @@ impl Cluster {
                         request = as_dry_run(request).await?;
                     }
                 }
-                Ok::<_, BoxError>(plain.send(request).await?)
+                let is_secret = request.method() != Method::GET
+                    && matches!(segments(request.uri())[..], ["api", _, "namespaces", _, "secrets", ..]);
+                let response = plain.send(request).await?;
+                if is_secret && !response.status().is_success() { withhold(response).await } else { Ok(response) }
             }
         });
         Ok(kube::Client::new(guarded, &self.config.default_namespace))
     }
 }
 
+fn segments(uri: &http::Uri) -> Vec<&str> {
+    uri.path().split('/').filter(|segment| !segment.is_empty()).collect()
+}
+
+/// Takes the free text out of a refusal, before kube logs it and the caller passes it on.
+async fn withhold(response: Response<Body>) -> Result<Response<Body>, BoxError> {
+    let (mut parts, body) = response.into_parts();
+    let mut status = serde_json::from_slice::<Status>(&body.collect_bytes().await?)
+        .unwrap_or_else(|_| Status::failure("", "").with_code(parts.status.as_u16()));
+    if !is_from_rbac(&status.message) {
+        status.message = redact::status(&status, true);
+    }
+    status
+        .details
+        .iter_mut()
+        .flat_map(|details| &mut details.causes)
+        .for_each(|cause| cause.message.clone_from(&cause.reason));
+    parts.headers.remove(http::header::CONTENT_LENGTH);
+    Ok(Response::from_parts(parts, serde_json::to_vec(&status)?.into()))
+}
+
 async fn as_dry_run(request: Request<Body>) -> Result<Request<Body>, BoxError> {
     let (mut parts, mut body) = request.into_parts();
     if parts.headers.contains_key(http::header::UPGRADE)
-        || parts.uri.path().split('/').skip(5).any(|part| part == "proxy")
+        || matches!(
+            segments(&parts.uri)[..],
+            ["api", _, "nodes", _, "proxy", ..] | ["api", _, "namespaces", _, _, _, "proxy", ..]
+        )
     {
         return Err("exec, attach, port-forward and proxy have no dry run: guard them with `cx.is_dry_run()`".into());
     }

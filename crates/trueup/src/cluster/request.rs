@@ -156,7 +156,7 @@ impl<'a> Request<'a> {
                     format_args!("cannot {self}: the cluster does not accept our credentials; renew them"),
                 );
             }
-            403 if status.message.contains("\" cannot ") => return self.lacks_right(&status.message),
+            403 if is_from_rbac(&status.message) => return self.lacks_right(&status.message),
             403 => ErrorKind::Forbidden,
             404 if !about_object && (self.subresource.is_empty() || self.name.is_empty()) => {
                 return self.no_such_kind();
@@ -188,6 +188,12 @@ impl<'a> Request<'a> {
         let hint = if self.account.is_none() { " (the `manifests` command prints the rights needed)" } else { "" };
         Error::new(ErrorKind::Forbidden, format_args!("forbidden to {self}: {remedy}{hint}"))
     }
+}
+
+/// Admission answers 403 too, in words of its own that may quote the object.
+pub(super) fn is_from_rbac(message: &str) -> bool {
+    let after_user = message.split_once("forbidden: User \"").and_then(|(_, rest)| rest.split_once('"'));
+    after_user.is_some_and(|(_, rest)| rest.starts_with(" cannot "))
 }
 
 /// The server has no code for it, so this knows its phrases. Values are dropped first: they could hold one.
