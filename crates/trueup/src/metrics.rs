@@ -3,15 +3,17 @@
 
 use std::{sync::atomic::AtomicU64, time::Duration};
 
+use parking_lot::Mutex;
 use prometheus_client::{
     metrics::{
-        counter::Counter,
+        counter::{ConstCounter, Counter},
         family::Family,
-        gauge::Gauge,
+        gauge::{ConstGauge, Gauge},
         histogram::{Histogram, exponential_buckets},
     },
     registry::Registry,
 };
+use tokio::time::Instant;
 
 use crate::key::KindId;
 
@@ -42,6 +44,7 @@ macro_rules! families {
 
 type Counters = Family<Labels, Counter>;
 type Gauges = Family<Labels, Gauge>;
+type Readings = Family<Labels, Gauge<f64, AtomicU64>>;
 
 families! {
     passes: Counters = Family::default(), "controller_runtime_reconcile", "Passes, by controller and result";
@@ -66,7 +69,7 @@ families! {
 
 /// Whether a name is in the families of the SDK's own metrics.
 pub(crate) fn is_reserved(name: &str) -> bool {
-    ["controller_runtime_", "workqueue_", "rest_client_", "leader_election_", "trueup_"]
+    ["controller_runtime_", "workqueue_", "rest_client_", "leader_election_", "process_", "trueup_"]
         .iter()
         .any(|prefix| name.starts_with(prefix))
 }
@@ -86,7 +89,7 @@ pub(crate) struct WatchSample {
 pub(crate) fn of_watches(watches: &[WatchSample]) -> Registry {
     let mut registry = Registry::default();
     let mut gauge = |name: &str, help: &str, fold: fn(f64, &WatchSample) -> f64| {
-        let family = Family::<Labels, Gauge<f64, AtomicU64>>::default();
+        let family = Readings::default();
         for watch in watches.iter().filter(|watch| !watch.absent) {
             let labels = vec![("group", watch.kind.group.to_string()), ("kind", watch.kind.to_string())];
             let series = family.get_or_create_owned(&labels);
@@ -104,6 +107,39 @@ pub(crate) fn of_watches(watches: &[WatchSample]) -> Registry {
     registry
 }
 
+/// How long each controller's running passes have taken so far, which shows one that is stuck.
+pub(crate) fn of_running_passes<'a>(controllers: impl Iterator<Item = (&'a str, &'a ControllerMetrics)>) -> Registry {
+    let (total, longest) = (Readings::default(), Readings::default());
+    for (name, metrics) in controllers {
+        let labels = vec![("controller", name.to_owned()), ("name", name.to_owned())];
+        let ages: Vec<_> = metrics.began.lock().iter().map(|began| began.elapsed()).collect();
+        total.get_or_create(&labels).set(ages.iter().sum::<Duration>().as_secs_f64());
+        longest.get_or_create(&labels).set(ages.into_iter().max().unwrap_or_default().as_secs_f64());
+    }
+    let mut registry = Registry::default();
+    registry.register("workqueue_unfinished_work_seconds", "The time that all running passes have taken", total);
+    registry.register("workqueue_longest_running_processor_seconds", "The age of the oldest running pass", longest);
+    registry
+}
+
+/// The process's CPU time and memory, where the system has Linux's `/proc`.
+pub(crate) fn of_process() -> Registry {
+    let read = |file: &str| std::fs::read_to_string(format!("/proc/self/{file}")).unwrap_or_default();
+    let (stat, status, mut registry) = (read("stat"), read("status"), Registry::default());
+    // The fields after the program's name. User and system time are in hundredths of a second.
+    let ticks = stat.rsplit_once(')').and_then(|(_, fields)| {
+        fields.split_whitespace().skip(11).take(2).map(|ticks| ticks.parse::<f64>().ok()).sum::<Option<f64>>()
+    });
+    if let Some(ticks) = ticks {
+        registry.register("process_cpu_seconds", "User and system CPU time", ConstCounter::new(ticks / 100.0));
+    }
+    let resident = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.split_whitespace().next());
+    if let Some(kibibytes) = resident.and_then(|number| number.parse::<i64>().ok()) {
+        registry.register("process_resident_memory_bytes", "Resident memory", ConstGauge::new(kibibytes << 10));
+    }
+    registry
+}
+
 /// One controller's own series, looked up once.
 pub(crate) struct ControllerMetrics {
     pub(crate) succeeded: Counter,
@@ -115,7 +151,9 @@ pub(crate) struct ControllerMetrics {
     pub(crate) timeouts: Counter,
     pub(crate) pass_time: Histogram,
     pub(crate) workers: Gauge,
-    pub(crate) active: Gauge,
+    active: Gauge,
+    /// When each running pass began.
+    began: Mutex<Vec<Instant>>,
     pub(crate) depth: Gauge,
     pub(crate) adds: Counter,
     pub(crate) retries: Counter,
@@ -123,6 +161,27 @@ pub(crate) struct ControllerMetrics {
     pub(crate) work_time: Histogram,
     pub(crate) skipped: Counter,
     pub(crate) pruned: Counter,
+}
+
+/// Counts a pass as running until it is dropped.
+pub(crate) struct Working<'a>(&'a ControllerMetrics, Instant);
+
+impl ControllerMetrics {
+    pub(crate) fn working(&self, since: Instant) -> Working<'_> {
+        self.active.inc();
+        self.began.lock().push(since);
+        Working(self, since)
+    }
+}
+
+impl Drop for Working<'_> {
+    fn drop(&mut self) {
+        self.0.active.dec();
+        let mut began = self.0.began.lock();
+        if let Some(at) = began.iter().position(|began| *began == self.1) {
+            began.swap_remove(at);
+        }
+    }
 }
 
 impl Metrics {
@@ -141,6 +200,7 @@ impl Metrics {
             pass_time: self.pass_time.get_or_create_owned(&own),
             workers: self.workers.get_or_create_owned(&own),
             active: self.active.get_or_create_owned(&own),
+            began: Mutex::default(),
             depth: self.depth.get_or_create_owned(&queue),
             adds: self.adds.get_or_create_owned(&queue),
             retries: self.retries.get_or_create_owned(&queue),

@@ -50,9 +50,8 @@ impl Running {
         let finish = match self.around.gate.permit(&name) {
             Some(permit) => {
                 metrics.queue_time.observe(turn.waited.as_secs_f64());
-                metrics.active.inc();
+                let _working = metrics.working(started);
                 let finish = permit.run(Box::pin(self.work(turn, &permit, memory))).await;
-                metrics.active.dec();
                 metrics.work_time.observe(started.elapsed().as_secs_f64());
                 finish.flatten()
             }
@@ -89,7 +88,8 @@ impl Running {
         if std::mem::replace(&mut memory.generation, generation) != generation {
             memory.attempts = Attempts::default();
         }
-        let span = tracing::info_span!("pass", controller = &*self.name, primary = %name, woken_by = %Causes(&causes));
+        // At this level no filter strips a warning of the primary that it is about.
+        let span = tracing::error_span!("pass", controller = &*self.name, primary = %name, woken_by = %Causes(&causes));
         let pass = Arc::new(self.begin(name.clone(), primary, causes, permit, &mut memory));
         let finish = self.run(&pass, &mut memory).instrument(span).await;
         self.memories.lock().insert(name, memory);
@@ -148,8 +148,8 @@ impl Running {
         let [paused, forget] = entry
             .map(|entry| entry.text())
             .map_or([None, None], |text| [PAUSED, FORGET].map(|key| text.annotation(key)));
-        let idle = paused.is_some_and(|paused| paused == "true")
-            || entry.is_some_and(|entry| entry.deleting && !self.awaits_us(entry));
+        let paused = paused.is_some_and(|paused| paused == "true");
+        let idle = paused || entry.is_some_and(|entry| entry.deleting && !self.awaits_us(entry));
         let mut ended = Ended::from(Ok(()));
         if !idle {
             ended = self.steps(pass, entry, forget).await;
@@ -178,7 +178,9 @@ impl Running {
         self.count(failure.as_ref(), timer.is_some_and(|(_, why)| why == Why::Timer), started);
         if let Some(observer) = &self.around.observer {
             let (reads, planned) = (notes.described.unwrap_or_default(), state.planned);
-            let (causes, took, failure) = (writer.causes.clone(), started.elapsed(), ended.failure);
+            let pause = || Failure::waiting(format_args!("the annotation {PAUSED} stops all work")).reason("Paused");
+            let (causes, took, failure) =
+                (writer.causes.clone(), started.elapsed(), ended.failure.or_else(|| paused.then(pause)));
             observer.passed(
                 &self.name,
                 &writer.name,

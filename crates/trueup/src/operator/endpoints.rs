@@ -114,8 +114,9 @@ impl Listeners {
             handle.0.around.cache.metrics.register(&mut registry);
             let registry = Arc::new(registry);
             let scrape = async move |State(handle): State<Handle>| {
-                let mut text = String::new();
-                [&*registry, &metrics::of_watches(&watches(&handle))]
+                let (mut text, controllers) = (String::new(), handle.0.controllers.lock().clone());
+                let passes = metrics::of_running_passes(controllers.iter().map(|it| (&*it.name, &it.schedule.metrics)));
+                [&*registry, &passes, &metrics::of_watches(&watches(&handle)), &metrics::of_process()]
                     .into_iter()
                     .try_for_each(|registry| prometheus_text::encode(&mut text, registry))
                     .map(|()| ([(header::CONTENT_TYPE, prometheus_text::CONTENT_TYPE)], text))

@@ -107,6 +107,8 @@ impl Operator {
         let (findings, patience) = (Arc::new(Mutex::new(Findings::default())), self.timeouts.request);
         self.observer = Some(findings.clone());
         (self.dry_run, self.addresses) = (true, Endpoints::default());
+        // `on_deleted` has no context, and so could not tell that this is a dry run.
+        self.controllers.iter_mut().for_each(|blueprint| blueprint.settings.hears_deletions = false);
         let handle = self.start().await?;
         let _if_dropped = handle.0.stop.clone().drop_guard();
         let outcome = run_every_pass(&handle, &findings, patience).await;
