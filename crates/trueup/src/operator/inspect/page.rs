@@ -33,6 +33,10 @@ pub(super) fn overview(Overview { health, primaries }: &Overview) -> Markup {
             [html!("{}", it.name), html!("{}", controller.name), state, html!("{} of {}", it.failing, it.polls)]
         })
     });
+    let tally = ["ready", "waiting", "failing", "stalled"].map(|state| {
+        let count = primaries.iter().filter(|it| it.last_pass.state == state).count();
+        html!(r#"<span class="{}"><b>{}</b> {}</span>"#, if count > 0 { state } else { "none" }, count, state)
+    });
     let note = match primaries.len() {
         0 if !health.leader => html!("<p>This replica stands by, and runs no passes.</p>"),
         0 => html!("<p>No primary has had a pass yet.</p>"),
@@ -43,6 +47,7 @@ pub(super) fn overview(Overview { health, primaries }: &Overview) -> Markup {
     };
     let body = [
         html!("<h1>{} {}</h1>", health.installation, badge(if health.leader { "leading" } else { "standby" })),
+        html!(r#"<p class="tally">{}</p>"#, tally.into_iter().collect::<Markup>()),
         table("Controllers", ["Name", "State", "Queued", "Running", "On a timer"], controllers),
         table("Primaries", ["Name", "Controller", "State", "Why", "Last woken by"], rows),
         note,
@@ -71,9 +76,9 @@ pub(super) fn primary(primary: &Primary) -> Markup {
     let body = [
         heading,
         (!primary.dependents.is_empty())
-            .then(|| html!("<h2>Dependents</h2><div>{}</div><ul>{}</ul>", graph::draw(&primary.dependents), troubled)),
+            .then(|| html!("<h2>Dependents</h2><div>{}<ul>{}</ul></div>", graph::draw(&primary.dependents), troubled)),
         Some(table("Passes", ["Ended", "Woken by", "Attempt", "Took", "State", "Why"], passes)),
-        (!primary.reads.is_empty()).then(|| html!("<h2>Reads</h2><ul>{}</ul>", reads)),
+        (!primary.reads.is_empty()).then(|| html!(r#"<h2>Reads</h2><ul class="reads">{}</ul>"#, reads)),
     ];
     let json = format!("primary.json?{}", query(&primary.controller, &primary.name));
     frame(label(&primary.name), &json, &body.into_iter().flatten().collect())
@@ -81,7 +86,7 @@ pub(super) fn primary(primary: &Primary) -> Markup {
 
 fn frame(title: &str, json: &str, body: &Markup) -> Markup {
     html!(
-        r#"<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width"><link rel="icon" href="data:,"><title>{} · trueup</title><style>{}</style><nav><a href="./">Overview</a> <a href="{}">JSON</a></nav><main>{}</main></html>"#,
+        r#"<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width"><link rel="icon" href="data:,"><title>{} · trueup</title><style>{}</style><nav><b>trueup</b> <a href="./">Overview</a> <a href="{}">JSON</a></nav><main>{}</main></html>"#,
         title,
         Markup(include_str!("style.css").into()),
         json,
