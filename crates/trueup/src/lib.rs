@@ -49,6 +49,7 @@ mod manual {
         dependents: "docs/dependents.md",
         external: "docs/external.md",
         migrating: "docs/migrating.md",
+        production: "docs/production.md",
         reconcilers: "docs/reconcilers.md",
         scope: "docs/scope.md",
         tutorial: "docs/tutorial.md",

@@ -1,6 +1,7 @@
 //! The WebPage operator on a real control plane.
 
 mod crashes;
+mod operations;
 mod pages;
 mod themes;
 
