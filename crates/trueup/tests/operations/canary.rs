@@ -19,13 +19,13 @@ use kube::{
     Api, ResourceExt,
     api::{DynamicObject, ObjectMeta, PostParams},
 };
+use libtest_mimic::{Arguments, Trial};
 use serde_json::{Value, json};
 use trueup::{Context, Result, Watch, object};
 use trueup_test::{ControlPlane, Process, ScratchDir, TestNamespace, eventually, eventually_some, free_port};
 
 use crate::fixture::{Script, Widget, operator, widget, widgets};
 
-const NAME: &str = "a_secrets_value_appears_in_nothing_that_the_operator_says";
 const AS_OPERATOR: &str = "CANARY_OPERATOR";
 /// Its length is a multiple of three, so that its base64 starts that of any longer value.
 const CANARY: &str = "tweetytweety";
@@ -200,37 +200,20 @@ async fn check_a_plan(ns: &TestNamespace) {
     assert_clean("the plan's log", &log);
 }
 
-/// Reads the command line as the usual test harness does.
-fn is_selected(arguments: &[String]) -> bool {
-    let mut filters = Vec::new();
-    for [before, argument] in arguments.array_windows() {
-        match (before.as_str(), argument.as_str()) {
-            (_, "--ignored") => return false,
-            ("--skip", filter) if NAME.contains(filter) => return false,
-            ("--skip" | "--test-threads" | "--format" | "--color" | "--logfile" | "-Z", _) => {}
-            (_, filter) => filters.extend((!filter.starts_with('-')).then_some(filter)),
-        }
-    }
-    filters.is_empty() || filters.iter().any(|filter| NAME.contains(filter))
-}
-
-#[tokio::main]
-async fn main() -> ExitCode {
+fn main() -> ExitCode {
+    let runtime = tokio::runtime::Runtime::new().unwrap();
     if env::var_os(AS_OPERATOR).is_some() {
         let controller = widgets(Script::new(|widget, cx| mishandle(widget, cx).boxed()));
         let controller = controller.reads_with(Watch::<Secret>::new().on_demand()).owns::<Secret>().owns::<ConfigMap>();
-        return operator(controller).main().await;
+        return runtime.block_on(operator(controller).main());
     }
-    let arguments: Vec<_> = env::args().collect();
-    if is_selected(&arguments) {
-        if arguments.iter().any(|argument| argument == "--list") {
-            println!("{NAME}: test");
-        } else {
+    let trial = Trial::test("a_secrets_value_appears_in_nothing_that_the_operator_says", move || {
+        runtime.block_on(async {
             let ns = prepare().await;
             check_a_run(&ns).await;
             check_a_plan(&ns).await;
-            println!("test {NAME} ... ok");
-        }
-    }
-    ExitCode::SUCCESS
+            Ok(())
+        })
+    });
+    libtest_mimic::run(&Arguments::from_args(), vec![trial]).exit_code()
 }
