@@ -84,3 +84,14 @@ fn the_demo_brings_its_samples_to_ready() {
     assert!(printed.lines().any(|line| line.starts_with("WebPage ") && line.ends_with(": Ready")), "{printed}");
     assert!(printed.contains("All samples are Ready."), "{printed}");
 }
+
+#[test]
+fn samples_meet_the_operators_webhooks() {
+    let example = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../examples/booking");
+    let (folder, bookings) = (TempDir::new().unwrap(), include_str!("../../../../examples/booking/samples/day.yaml"));
+    let backwards = folder.path().join("backwards.yaml");
+    fs::write(&backwards, bookings.replace("until: 12", "until: 1")).unwrap();
+    let printed = run(trueup(&example, &["dev", "--once", "--samples"]).arg(backwards), false);
+    assert!(printed.contains("Booking standup: applied"), "an old version was not converted: {printed}");
+    assert!(printed.contains("spec.until: must be later than 10"), "{printed}");
+}
