@@ -264,7 +264,18 @@ impl<K: Object> Key<K> {
 #[diagnostic::on_unimplemented(message = "`{Self}` does not name a `{K}`", note = "pass a name or a `Key<{K}>`")]
 pub trait Lookup<K>: sealed::Parts<K> {}
 
+/// An object as a pass holds it: a `K`, or the `Arc<K>` that a read gave.
+#[diagnostic::on_unimplemented(message = "`{Self}` is not a Kubernetes object", note = "pass `&object`")]
+pub trait Held<K>: Borrow<K> + Sync + sealed::Holds<K> {}
+
+#[diagnostic::do_not_recommend]
+impl<K, T: Borrow<K> + Sync + sealed::Holds<K>> Held<K> for T {}
+impl<K: Object> sealed::Holds<K> for K {}
+impl<K: Object> sealed::Holds<K> for Arc<K> {}
+
 pub(crate) mod sealed {
+    pub trait Holds<K> {}
+
     pub trait Parts<K> {
         fn parts(&self) -> (super::Kind<K>, Option<&str>, &str);
     }

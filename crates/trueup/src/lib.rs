@@ -30,7 +30,7 @@ pub use self::{
     controller::{Controller, Reconciler},
     dependents::{Dependent, External, ExternalRef},
     error::{Error, ErrorKind, Failure, Result},
-    key::{Key, Kind, Lookup, Object},
+    key::{Held, Key, Kind, Lookup, Object},
     operator::{Handle, Operator, Plan},
     sources::{Source, Trigger},
 };
@@ -50,6 +50,7 @@ mod manual {
         external: "docs/external.md",
         migrating: "docs/migrating.md",
         production: "docs/production.md",
+        recipes: "docs/recipes.md",
         reconcilers: "docs/reconcilers.md",
         scope: "docs/scope.md",
         tutorial: "docs/tutorial.md",

@@ -68,7 +68,7 @@ impl Reconciler for Gateway {
         for ingress in &ingresses {
             match routes.add(ingress, cx) {
                 Ok(()) => served.push(&**ingress),
-                Err(refusal) => cx.warn_about(&**ingress, refusal.reason, refusal.message),
+                Err(refusal) => cx.warn_about(ingress, refusal.reason, refusal.message),
             }
         }
 

@@ -35,7 +35,7 @@ pub(crate) use self::{
     watch::{Declared, Role, WakeWhen},
     writes::to_json,
 };
-use crate::{Error, Failure, Object, key::Name, owned::Note};
+use crate::{Error, Failure, Held, Object, key::Name, owned::Note};
 
 /// The longest delay that is taken as given.
 pub(crate) const FAR: Duration = Duration::from_hours(24 * 365);
@@ -181,8 +181,8 @@ impl<P> Context<P> {
     }
 
     /// Records a Warning Event on an object that the pass has read.
-    pub fn warn_about<K: Object>(&self, object: &K, reason: &str, message: impl Display) {
-        if let Ok(located) = self.locate(object) {
+    pub fn warn_about<K: Object>(&self, object: &impl Held<K>, reason: &str, message: impl Display) {
+        if let Ok(located) = self.locate(object.borrow()) {
             let about = Some((located.shelf.kind().clone(), located.entry.name.clone(), located.entry.uid.to_string()));
             self.pass.writer.note(Note { about, warning: true, reason: reason.into(), message: message.to_string() });
         }

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::{Context, Input, Pass, Role, access::Read, name_of};
 use crate::{
-    Error, ErrorKind, Object,
+    Error, ErrorKind, Held, Object,
     cache::{Entry, Shelf},
     key::KindId,
     owned::{CLEANUP, Desired, Policy, digest, graft::graft},
@@ -75,26 +75,26 @@ impl<P> Context<P> {
     /// [`Controller::patches`](crate::Controller::patches). A change to the primary's own spec starts another pass.
     pub async fn patch<K: Object + Serialize>(
         &self,
-        object: &K,
+        object: &impl Held<K>,
         edit: impl Fn(&mut K) + Sync,
     ) -> Result<Arc<K>, Error> {
-        self.edit(object, "", edit).await
+        self.edit(object.borrow(), "", edit).await
     }
 
     /// As [`patch`](Self::patch), for the status subresource.
     pub async fn patch_status<K: Object + Serialize>(
         &self,
-        object: &K,
+        object: &impl Held<K>,
         edit: impl Fn(&mut K) + Sync,
     ) -> Result<Arc<K>, Error> {
-        self.edit(object, "status", edit).await
+        self.edit(object.borrow(), "status", edit).await
     }
 
     /// Deletes this very object, and in the background what it owns. One that is gone already is no error. Kinds that
     /// are not owned must be declared with [`Controller::deletes`](crate::Controller::deletes).
-    pub async fn delete<K: Object>(&self, object: &K) -> Result<(), Error> {
+    pub async fn delete<K: Object>(&self, object: &impl Held<K>) -> Result<(), Error> {
         self.check_reads()?;
-        let located = match self.locate(object) {
+        let located = match self.locate(object.borrow()) {
             Err(error) if error.kind() == ErrorKind::Conflict => return Ok(()),
             located => located?,
         };
@@ -121,7 +121,12 @@ impl<P> Context<P> {
 
     /// Makes a workload roll when the data of a ConfigMap or a Secret changes, by an annotation on its Pod template.
     /// The hash in it is salted with the object's UID, so it cannot be used to guess a Secret.
-    pub fn restart_on<K: Object + Serialize>(&self, template: &mut PodTemplateSpec, object: &K) -> Result<(), Error> {
+    pub fn restart_on<K: Object + Serialize>(
+        &self,
+        template: &mut PodTemplateSpec,
+        object: &impl Held<K>,
+    ) -> Result<(), Error> {
+        let object: &K = object.borrow();
         let (body, name) = (to_json(object)?, name_of(object));
         let sorted = |key| body[key].as_object().into_iter().flatten().collect::<std::collections::BTreeMap<_, _>>();
         let data = serde_json::to_string(&[sorted("data"), sorted("binaryData")]).unwrap_or_default();

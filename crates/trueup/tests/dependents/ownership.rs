@@ -48,12 +48,12 @@ async fn primaries_patch_and_delete_a_strangers_object_without_owning_it_or_eras
         async move {
             let Some(board) = cx.get::<ConfigMap>("board")? else { return Ok(()) };
             if widget.spec.on {
-                cx.delete(&*board).await?;
+                cx.delete(&board).await?;
                 return cx.get::<ConfigMap>("board")?.map_or(Ok(()), |_| Err(Failure::terminal("a stale read")));
             }
             let sign =
                 |board: &mut ConfigMap| _ = board.data.get_or_insert_default().insert(widget.name_any(), "".into());
-            cx.patch(&*board, sign).await?;
+            cx.patch(&board, sign).await?;
             Ok(())
         }
         .boxed()

@@ -188,7 +188,7 @@ async fn a_workload_rolls_when_the_data_of_its_secret_changes_and_only_then() {
         c.reads::<Secret>().dependent(Dependent::<Widget, Deployment>::new("server", |_, cx| {
             let mut spec = workload("server", "main");
             let mut template: PodTemplateSpec = serde_json::from_value(spec["template"].take())?;
-            cx.restart_on(&mut template, &*cx.require::<Secret>("tls")?)?;
+            cx.restart_on(&mut template, &cx.require::<Secret>("tls")?)?;
             object!({"metadata": {"name": "server"}, "spec": {"selector": spec["selector"], "template": template}})
         }))
     }))

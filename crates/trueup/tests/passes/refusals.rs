@@ -67,8 +67,8 @@ async fn an_undeclared_use_names_the_line_to_add_and_a_swallowed_one_still_stops
                 match &*widget.name_any() {
                     "get" => _ = cx.get::<Secret>("tls")?,
                     "apply" => _ = cx.apply(secret("tls", "Opaque", "")).await?,
-                    "patch" => _ = cx.patch(&*theirs, |map| map.data = None).await?,
-                    "delete" => cx.delete(&*theirs).await?,
+                    "patch" => _ = cx.patch(&theirs, |map| map.data = None).await?,
+                    "delete" => cx.delete(&theirs).await?,
                     "index" => _ = cx.list(Query::<ConfigMap>::all().index("colour", "red"))?,
                     "selector" => _ = cx.list(Query::<ConfigMap>::all().labels("a in (b"))?,
                     "elsewhere" => _ = cx.get::<ConfigMap>(Key::new("m").in_namespace("kube-system"))?,

@@ -136,7 +136,7 @@ async fn an_event_is_recorded_once_across_passes_and_restarts_and_stands_in_for_
     let script = <Script>::sync(move |widget, cx| {
         journal.note(widget, "ran");
         cx.event("Greeted", format_args!("hello {}", widget.spec.text));
-        cx.warn_about(&*cx.require::<ConfigMap>("input")?, "Unused", "nobody needs it");
+        cx.warn_about(&cx.require::<ConfigMap>("input")?, "Unused", "nobody needs it");
         Err(Failure::terminal("out of stock").reason("SoldOut"))
     });
     let operator = run(&ns, move || Controller::new("widgets", script.clone()).reads::<ConfigMap>()).await;

@@ -56,7 +56,7 @@ async fn lists_and_indexes_count_our_creates_and_deletes_while_the_watch_lags() 
                         journal.note(widget, format!("has {}", owned.len()));
                         return Ok(());
                     }
-                    std::cmp::Ordering::Greater => cx.delete(&*owned[0]).await?,
+                    std::cmp::Ordering::Greater => cx.delete(&owned[0]).await?,
                     std::cmp::Ordering::Less => {
                         let metadata = json!({"generateName": "worker-", "labels": {"role": "worker"}});
                         cx.apply::<Secret>(object!({"metadata": metadata, "type": "worker"})?).await?;
@@ -97,7 +97,7 @@ async fn primaries_that_patch_one_object_erase_nothing_and_leave_no_mark() {
                         guests.push_str(&name);
                     }
                 };
-                let patched = cx.patch(&*shared, sign).await?;
+                let patched = cx.patch(&shared, sign).await?;
                 assert!(patched.data.as_ref().unwrap()["guests"].contains(&name));
                 Ok(())
             }
@@ -132,10 +132,10 @@ async fn patches_and_deletions_of_others_objects_show_in_the_cache_at_once() {
         let script = <Script>::new(move |widget, cx| {
             async move {
                 let (kept, peer) = (cx.require::<ConfigMap>("kept")?, cx.require::<Widget>("peer")?);
-                cx.patch(&*kept, |map| map.data = config_map("", &widget.spec.text).data).await?;
-                cx.patch_status(&*peer, |peer| peer.status.get_or_insert_default().count = 7).await?;
+                cx.patch(&kept, |map| map.data = config_map("", &widget.spec.text).data).await?;
+                cx.patch_status(&peer, |peer| peer.status.get_or_insert_default().count = 7).await?;
                 if let Some(doomed) = cx.get::<ConfigMap>("doomed")?.filter(|_| widget.spec.on) {
-                    cx.delete(&*doomed).await?;
+                    cx.delete(&doomed).await?;
                 }
                 let [kept, doomed] = [cx.get("kept")?, cx.get("doomed")?].map(text_or_nothing);
                 let count = cx.require::<Widget>("peer")?.status.as_ref().map(|status| status.count);

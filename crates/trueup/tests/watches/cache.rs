@@ -133,7 +133,7 @@ async fn gets_lists_and_indexes_show_our_writes_before_the_watch_does() {
                 let updated = cx.apply(ConfigMap { data: config_map("m", "new").data, ..labelled("m") }).await?;
                 assert_eq!(created.uid(), updated.uid());
                 look()?;
-                cx.delete(&*updated).await?;
+                cx.delete(&updated).await?;
             }
             look()
         }

@@ -147,7 +147,7 @@ async fn it_is_retried_records_events_and_writes_status_on_what_it_aggregates() 
             }
             let all = cx.list(Query::<Widget>::all())?;
             for widget in &all {
-                cx.patch_status(&**widget, |widget| widget.status.get_or_insert_default().text = names(&all)).await?;
+                cx.patch_status(widget, |widget| widget.status.get_or_insert_default().text = names(&all)).await?;
             }
             Ok(())
         }

@@ -140,7 +140,7 @@ async fn an_etcd_restore_is_noticed_by_a_reconnection_by_a_write_or_by_the_outag
                 let (kept, lost) = (cx.get::<ConfigMap>("kept")?, cx.get::<ConfigMap>("lost")?);
                 if writes && lost.is_some() && !journal.entries().is_empty() {
                     let pen = cx.require::<ConfigMap>("pen")?;
-                    cx.patch(&*pen, |pen| pen.data = config_map("", "written").data).await?;
+                    cx.patch(&pen, |pen| pen.data = config_map("", "written").data).await?;
                 }
                 journal.note(format!("kept={} lost={}", kept.is_some(), lost.is_some()));
                 Ok(())
