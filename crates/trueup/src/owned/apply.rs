@@ -11,7 +11,7 @@ use super::{
     body::{self, child},
     cover::is_covered,
     fields::{self, Fields},
-    stamp::{CLEANUP, Removal, STAMP, Stamp, Title},
+    stamp::{CLEANUP, Reference, Removal, STAMP, Stamp, Title},
     verdict::{Claim, Claimant},
     writer::{Applied, Found},
 };
@@ -216,11 +216,16 @@ impl Apply<'_> {
     /// Whether an object has all that [`marked`](Self::marked) would give it.
     fn is_marked(&self, existing: &Entry, text: &Text) -> bool {
         let (title, claimant) = (Title::of(self.kind(), existing, text), self.writer.claimant());
+        // The collector cannot look up an owner in a version that is no longer served.
+        let is_primary = |owner: &Reference| {
+            let kind = self.writer.primary.as_ref().map(|primary| primary.shelf.kind());
+            owner.uid == claimant.uid && kind.is_some_and(|kind| kind.api_version() == owner.api_version)
+        };
         title.stamp() == Some(&self.stamp(&claimant))
             && claimant.claim(&title) == Claim::Ours
             && claimant.owners.first() == Some(&title.owner)
             && existing.label(Installation::LABEL) == Some(&self.writer.identity.installation.id)
-            && (self.removal != Removal::Reference || title.controller.is_some_and(|owner| owner.uid == claimant.uid))
+            && (self.removal != Removal::Reference || title.controller.as_ref().is_some_and(is_primary))
     }
 
     /// Our fields and their values, less those that we leave to others.
