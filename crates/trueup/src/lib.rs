@@ -50,6 +50,7 @@ mod manual {
         external: "docs/external.md",
         migrating: "docs/migrating.md",
         production: "docs/production.md",
+        readme: "README.md",
         recipes: "docs/recipes.md",
         reconcilers: "docs/reconcilers.md",
         scope: "docs/scope.md",
