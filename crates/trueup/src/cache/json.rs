@@ -3,40 +3,54 @@
 
 use std::borrow::Cow;
 
-/// How far a scan of one object, array or string has come, so that it can go on when more bytes arrive.
+use wide::u8x64;
+
+/// How far a scan of one object or array has come, so that it can go on when more bytes arrive.
 #[derive(Default)]
 pub(super) struct Nesting {
-    depth: usize,
-    in_string: bool,
+    depth: u32,
+    /// All ones inside a string.
+    in_string: u64,
 }
 
 impl Nesting {
-    /// Scans from `at` and moves it on. Returns whether the value ended there.
+    /// Scans from `at` and moves it on. Returns whether the value ended there. It looks at 64 bytes at a time, as masks
+    /// with one bit for each byte.
     pub(super) fn advance(&mut self, json: &[u8], at: &mut usize) -> bool {
-        loop {
-            if self.in_string {
-                if !skip_string(json, at) {
-                    return false;
-                }
-                self.in_string = false;
+        while let Some(rest @ [_, ..]) = json.get(*at..) {
+            let length = rest.len().min(64);
+            let block = u8x64::from(rest.first_chunk::<64>().copied().unwrap_or_else(|| {
+                let mut padded = [0; 64];
+                padded[..length].copy_from_slice(rest);
+                padded
+            }));
+            let find = |block: u8x64, byte| block.simd_eq(u8x64::splat(byte)).to_bitmask();
+            let (mut backslashes, mut escapes) = (find(block, b'\\'), 0);
+            while backslashes != 0 {
+                let first = backslashes & backslashes.wrapping_neg();
+                escapes |= first;
+                backslashes &= !(first | first << 1);
+            }
+            // A byte is in a string if an odd number of quotes lead up to it.
+            let quotes = find(block, b'"') & !(escapes << 1);
+            let strings = [1, 2, 4, 8, 16, 32].iter().fold(quotes, |odd, span| odd ^ (odd << span)) ^ self.in_string;
+            // One bit is all that tells a square bracket from a curly one.
+            let (curled, outside) = (block | u8x64::splat(0x20), !(strings | escapes << 1));
+            let (opening, closing) = (find(curled, b'{') & outside, find(curled, b'}') & outside);
+            let mut brackets = opening | closing;
+            while brackets != 0 {
+                let place = brackets.trailing_zeros();
+                self.depth = self.depth.saturating_add(2 * (opening >> place & 1) as u32).saturating_sub(1);
                 if self.depth == 0 {
+                    *at += place as usize + 1;
                     return true;
                 }
+                brackets &= brackets - 1;
             }
-            let Some(byte) = json.get(*at) else { return false };
-            *at += 1;
-            match byte {
-                b'"' => self.in_string = true,
-                b'{' | b'[' => self.depth += 1,
-                b'}' | b']' => {
-                    self.depth = self.depth.saturating_sub(1);
-                    if self.depth == 0 {
-                        return true;
-                    }
-                }
-                _ => {}
-            }
+            self.in_string = (strings >> 63).wrapping_neg();
+            *at += length + (escapes >> (length - 1)) as usize;
         }
+        false
     }
 }
 
@@ -90,15 +104,16 @@ impl<'a> Cursor<'a> {
         }
     }
 
-    /// Steps over a bracket, if that is what comes next.
+    /// Steps over a bracket or a quote, if that is what comes next.
     pub(super) fn pass(&mut self, bracket: u8) -> Option<()> {
         (self.peek()? == bracket).then(|| self.at += 1)
     }
 
     /// The next key of an object, without its quotes. `None` at the object's end.
     pub(super) fn key(&mut self) -> Option<&'a [u8]> {
-        (self.peek()? == b'"').then_some(())?;
-        unquote(self.value()?)
+        self.pass(b'"')?;
+        let start = self.at;
+        skip_string(self.json, &mut self.at).then(|| self.json.get(start..self.at - 1))?
     }
 
     /// The text of the next value. `None` at the end of an array.
@@ -107,7 +122,11 @@ impl<'a> Cursor<'a> {
         let start = self.at;
         match first {
             b'}' | b']' => return None,
-            b'"' | b'{' | b'[' => Nesting::default().advance(self.json, &mut self.at).then_some(())?,
+            b'"' => {
+                self.at += 1;
+                skip_string(self.json, &mut self.at).then_some(())?
+            }
+            b'{' | b'[' => Nesting::default().advance(self.json, &mut self.at).then_some(())?,
             _ => self.at += self.json[start..].iter().position(|byte| b",}] \t\r\n".contains(byte))?,
         }
         self.json.get(start..self.at)
@@ -206,6 +225,14 @@ mod tests {
         assert_eq!(decode::<f64>(json, &["n"]), Some(-1.5));
         assert_eq!(at(json, &["c"]), None);
         assert_eq!(members(json).count(), 3);
+    }
+
+    #[test]
+    fn an_escape_counts_wherever_a_block_ends() {
+        for padding in 0..130 {
+            let value = format!(r#"{{"{}\\\"}}\\":["]"]}}"#, "x".repeat(padding));
+            assert_eq!(at(format!(r#"{{"a":{value},"b":1}}"#).as_bytes(), &["a"]), Some(value.as_bytes()));
+        }
     }
 
     #[test]

@@ -103,7 +103,10 @@ impl<P> Context<P> {
         let edited = earlier.as_ref().and_then(|(_, after)| serde::Deserialize::deserialize(after).ok());
         let mut status: P::Status = edited.or_else(|| stored.cloned()).unwrap_or_default();
         edit(&mut status);
-        if self.check_reads().is_ok() {
+        // Most passes change nothing, and text is cheaper to make than a `Value`.
+        let is_same =
+            |stored| serde_json::to_vec(&status).is_ok_and(|now| serde_json::to_vec(stored).ok() == Some(now));
+        if self.check_reads().is_ok() && (earlier.is_some() || !stored.is_some_and(is_same)) {
             let before = earlier.map_or_else(|| serde_json::to_value(stored).unwrap_or_default(), |(before, _)| before);
             match serde_json::to_value(status) {
                 Ok(after) => self.pass.notes.lock().status = Some((before, after)),

@@ -32,12 +32,11 @@ impl Shape {
         Ok(Self { observed_generation: has("observedGeneration") })
     }
 
-    /// A condition's transition time moves only when its status does.
-    pub(super) fn write(self, status: &mut Value, generation: i64, failure: Option<&Failure>) {
-        let Some(status) = status.as_object_mut() else { return };
-        if self.observed_generation {
-            status.insert("observedGeneration".into(), generation.into());
-        }
+    /// Returns whether anything changed. A condition's transition time moves only when its status does.
+    pub(super) fn write(self, status: &mut Value, generation: i64, failure: Option<&Failure>) -> bool {
+        let Some(status) = status.as_object_mut() else { return false };
+        let mut changed = self.observed_generation
+            && status.insert("observedGeneration".into(), generation.into()).is_none_or(|was| was != generation);
         let (reason, message) = failure.map_or(("Ready", ""), |failure| (&failure.0.reason, &failure.0.message));
         let message = &message[..message.floor_char_boundary(LONGEST_MESSAGE)];
         let stalled = failure.is_some_and(|failure| failure.severity() == Severity::Terminal);
@@ -46,25 +45,29 @@ impl Shape {
         for (name, holds) in
             [("Ready", failure.is_none()), ("Reconciling", failure.is_some() && !stalled), ("Stalled", stalled)]
         {
-            let (at, state) = (
-                conditions.iter().position(|condition| condition["type"] == name),
-                if holds { "True" } else { "False" },
-            );
-            let since = at
-                .map(|at| &conditions[at])
-                .filter(|before| before["status"] == state)
-                .and_then(|before| before.get("lastTransitionTime"));
+            let state = if holds { "True" } else { "False" };
+            let message = if holds || name == "Ready" { message } else { "" };
+            let at = conditions.iter().position(|condition| condition["type"] == name);
+            let before = at.map(|at| &conditions[at]).filter(|before| before["status"] == state);
+            let since = before.and_then(|before| before.get("lastTransitionTime"));
+            let says_so = |before: &Value| {
+                before["observedGeneration"] == generation && before["reason"] == reason && before["message"] == message
+            };
+            if since.is_some() && before.is_some_and(says_so) {
+                continue;
+            }
             let condition = json!({
-                "type": name, "status": state, "observedGeneration": generation, "reason": reason,
-                "message": if holds || name == "Ready" { message } else { "" },
+                "type": name, "status": state, "observedGeneration": generation, "reason": reason, "message": message,
                 "lastTransitionTime": since.cloned().unwrap_or_else(|| json!(Time(Timestamp::now()))),
             });
             match at {
                 Some(at) => conditions[at] = condition,
                 None => conditions.push(condition),
             }
+            changed = true;
         }
         status.insert("conditions".into(), conditions.into());
+        changed
     }
 }
 
@@ -81,7 +84,7 @@ mod tests {
             (&status["conditions"][0]["type"], &status["conditions"][1]["lastTransitionTime"]),
             (&json!("Theirs"), &json!(then))
         );
-        shape.write(&mut status, 3, None);
+        assert!(shape.write(&mut status, 3, None) && !shape.write(&mut status, 3, None));
         assert_eq!(status["conditions"][1]["status"], "True");
         assert_ne!(status["conditions"][1]["lastTransitionTime"], then);
     }

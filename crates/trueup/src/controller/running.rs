@@ -137,8 +137,8 @@ impl Running {
             self.workers.spawn(async move {
                 while let Some(turn) = this.stop.run_until_cancelled(this.schedule.next()).await {
                     this.turn(turn).await;
-                    // A pass that sends no request never waits, and must not keep the watches from running.
-                    tokio::task::coop::consume_budget().await;
+                    // A pass that sends no request never waits, and a backlog of them would keep the sockets unread.
+                    tokio::task::yield_now().await;
                 }
             });
         }

@@ -275,9 +275,8 @@ impl Running {
         }
         let change = |status: &mut serde_json::Value| {
             edit.iter().for_each(|(before, after)| graft(status, before, after));
-            shape
-                .iter()
-                .for_each(|shape| shape.write(status, entry.map_or(0, |entry| entry.generation), failure.as_ref()));
+            let generation = entry.map_or(0, |entry| entry.generation);
+            shape.is_some_and(|shape| shape.write(status, generation, failure.as_ref())) || edit.is_some()
         };
         let unwritten = writer.write_status(&change).await.err().inspect(|error| {
             if !matches!(error.kind(), ErrorKind::Conflict | ErrorKind::NotLeader) {

@@ -104,14 +104,15 @@ impl Writer {
         Ok(edited)
     }
 
-    /// Lets `change` edit the primary's status, and writes it if it differs.
-    pub(crate) async fn write_status(&self, change: &(dyn Fn(&mut Value) + Sync)) -> Result<(), Error> {
+    /// Lets `change` edit the primary's status, and writes it if it differs. `change` says whether it may.
+    pub(crate) async fn write_status(&self, change: &(dyn Fn(&mut Value) -> bool + Sync)) -> Result<(), Error> {
         let Some(primary) = self.primary.as_ref().filter(|_| !self.is_dry_run()) else { return Ok(()) };
         let patch_of = |entry: &Entry| {
-            let stored = json::decode(entry.text().object(), &["status"]).filter(Value::is_object).unwrap_or(json!({}));
-            let mut wanted = stored.clone();
-            change(&mut wanted);
-            Ok(merge_patch(&stored, &wanted).map(|patch| json!({"status": patch})))
+            let text = entry.text();
+            let stored = || json::decode(text.object(), &["status"]).filter(Value::is_object).unwrap_or(json!({}));
+            let mut wanted = stored();
+            let patch = change(&mut wanted).then(|| merge_patch(&stored(), &wanted)).flatten();
+            Ok(patch.map(|patch| json!({"status": patch})))
         };
         self.edit_primary(primary, "status", &patch_of).await.map(drop)
     }
