@@ -102,7 +102,7 @@ impl Gateway {
             let api = Api::<Ingress>::namespaced(client.clone(), &ingress.namespace().unwrap_or_default());
             api.patch_status(&ingress.name_any(), &Default::default(), &status).await.map(drop)
         };
-        futures::stream::iter(stale).map(Ok).try_for_each_concurrent(16, |ingress| publish(ingress)).await
+        futures::stream::iter(stale).map(Ok).try_for_each_concurrent(16, publish).await
     }
 
     fn render(&self, ingresses: &[Arc<Ingress>]) -> String {
