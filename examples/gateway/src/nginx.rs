@@ -44,7 +44,7 @@ server {{
                 host = route.host;
                 server(f, host)?;
             }
-            let path = Escaped(route.path);
+            let (path, target) = (Escaped(route.path), target.to_string());
             // The prefix /a covers /a itself, unless an exact route has that, and /a/b, but not /ab.
             if route.exact || !(route.path.is_empty() || table.contains_key(&Route { exact: true, ..*route })) {
                 writeln!(f, "  location = \"{path}\" {{ proxy_pass http://{target}; }}")?;
@@ -62,6 +62,9 @@ struct Escaped<'a>(&'a str);
 
 impl Display for Escaped<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        if !self.0.contains(['\\', '"']) {
+            return f.write_str(self.0);
+        }
         f.write_str(&self.0.replace('\\', r"\\").replace('"', r#"\""#))
     }
 }

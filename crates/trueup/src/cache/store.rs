@@ -2,7 +2,7 @@
 //! It never goes back behind a write of ours, except to follow a relist. No I/O.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
     ops::Bound,
     sync::{Arc, Weak},
     time::Duration,
@@ -68,10 +68,18 @@ pub(crate) struct Change {
 
 struct Slot {
     entry: Arc<Entry>,
+    /// Where it stands in the indexes. Working that out again could take a decode.
+    topics: Box<[u64]>,
     /// The relist during or after which it was last confirmed.
     epoch: u32,
     /// It came from an answer to a request of ours, so a list that began earlier may not have it.
     answered: bool,
+}
+
+impl Slot {
+    fn places(&self) -> impl Iterator<Item = ((u64, Name), Arc<Entry>)> {
+        self.topics.iter().map(|topic| ((*topic, self.entry.name.clone()), self.entry.clone()))
+    }
 }
 
 /// What we know to be gone before the watch says so.
@@ -87,7 +95,7 @@ struct Tombstone {
 pub(super) struct Store {
     slots: BTreeMap<Name, Slot>,
     indexes: Vec<Index>,
-    indexed: BTreeSet<(u64, Name)>,
+    indexed: BTreeMap<(u64, Name), Arc<Entry>>,
     tombstones: HashMap<Name, Vec<Tombstone>>,
     /// The version up to which the watch has shown everything.
     pub(super) position: u64,
@@ -117,7 +125,7 @@ impl Store {
         let first = if namespace.is_empty() { Name::least() } else { Name::new(namespace, "") };
         let inside = move |name: &Name| namespace.is_empty() || name.namespace() == namespace;
         let from = self.indexed.range((topic, first)..);
-        from.take_while(move |(found, name)| *found == topic && inside(name)).filter_map(|(_, name)| self.get(name))
+        from.take_while(move |((found, name), _)| *found == topic && inside(name)).map(|(_, entry)| entry)
     }
 
     pub(super) fn indexes(&self) -> Vec<Index> {
@@ -130,11 +138,10 @@ impl Store {
         }
         self.indexes.retain(Index::is_alive);
         self.indexes.push(index.clone());
-        let topics = |(name, slot): (&Name, &Slot)| {
-            let name = name.clone();
-            self.topics(&slot.entry).into_iter().map(move |topic| (topic, name.clone()))
-        };
-        self.indexed = self.slots.iter().flat_map(topics).collect();
+        let mut slots = std::mem::take(&mut self.slots);
+        slots.values_mut().for_each(|slot| slot.topics = self.topics(&slot.entry).into());
+        self.indexed = slots.values().flat_map(Slot::places).collect();
+        self.slots = slots;
     }
 
     pub(super) fn topics(&self, entry: &Entry) -> Vec<u64> {
@@ -144,20 +151,24 @@ impl Store {
     }
 
     fn put(&mut self, name: &Name, new: Option<Arc<Entry>>, answered: bool) -> Option<Change> {
+        let mut topics = new.as_ref().map(|entry| self.topics(entry)).unwrap_or_default();
+        topics.sort_unstable();
         let old = match new.clone() {
-            Some(entry) => self.slots.insert(name.clone(), Slot { entry, epoch: self.epoch, answered }),
+            Some(entry) => {
+                let slot = Slot { entry, topics: topics[..].into(), epoch: self.epoch, answered };
+                self.indexed.extend(slot.places());
+                self.slots.insert(name.clone(), slot)
+            }
             None => Some(self.slots.remove(name)?),
         };
-        let old = old.map(|slot| slot.entry);
-        let [mut topics, added] =
-            [&old, &new].map(|entry| entry.as_ref().map(|entry| self.topics(entry)).unwrap_or_default());
-        if topics != added {
-            for topic in &topics {
+        let now = topics.len();
+        for topic in old.iter().flat_map(|old| &old.topics) {
+            if topics[..now].binary_search(topic).is_err() {
                 self.indexed.remove(&(*topic, name.clone()));
+                topics.push(*topic);
             }
-            self.indexed.extend(added.iter().map(|topic| (*topic, name.clone())));
-            topics.extend(added);
         }
+        let old = old.map(|slot| slot.entry);
         self.bytes = self.bytes + new.as_deref().map_or(0, Entry::size) - old.as_deref().map_or(0, Entry::size);
         Some(Change { old, new, topics })
     }
