@@ -14,6 +14,7 @@ pub type Result<T, E = Failure> = std::result::Result<T, E>;
 pub struct Error {
     kind: ErrorKind,
     message: Arc<str>,
+    retry_after: Option<Duration>,
 }
 
 /// The class of an [`Error`].
@@ -54,7 +55,12 @@ pub enum ErrorKind {
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
-        Self { kind, message: message.to_string().into() }
+        Self { kind, message: message.to_string().into(), retry_after: None }
+    }
+
+    /// For a wait whose end no pass is told of.
+    pub(crate) fn retry_after(self, delay: Duration) -> Self {
+        Self { retry_after: Some(delay), ..self }
     }
 
     pub(crate) fn config(message: impl fmt::Display) -> Self {
@@ -196,9 +202,8 @@ impl Failure {
     }
 
     fn from_chain(error: &(dyn std::error::Error + 'static)) -> Self {
-        let kind = std::iter::successors(Some(error), |error| error.source())
-            .find_map(|error| error.downcast_ref::<Error>())
-            .map(Error::kind);
+        let ours = std::iter::successors(Some(error), |error| error.source()).find_map(|error| error.downcast_ref());
+        let kind = ours.map(Error::kind);
         let (severity, reason) = match kind {
             Some(ErrorKind::Missing) => (Severity::Waiting, "Missing"),
             Some(ErrorKind::NotOurs) => (Severity::Waiting, "NotOurs"),
@@ -217,8 +222,8 @@ impl Failure {
         let mut failure = Self::of(severity, reason, redact::chain(error));
         failure.0.kind = kind;
         failure.0.unwatched = kind == Some(ErrorKind::NotOurs);
-        failure.0.retry_after =
-            matches!(kind, Some(ErrorKind::Immutable | ErrorKind::Rejected)).then_some(REFUSAL_RETRY);
+        let refused = matches!(kind, Some(ErrorKind::Immutable | ErrorKind::Rejected));
+        failure.0.retry_after = ours.and_then(|ours| ours.retry_after).or(refused.then_some(REFUSAL_RETRY));
         failure
     }
 

@@ -290,7 +290,9 @@ impl Running {
     fn next_run(&self, pass: &Pass, failure: Option<&Failure>, memory: &mut Memory) -> Option<(Instant, Why)> {
         let now = Instant::now();
         let retry = match failure.map(|failure| &*failure.0) {
-            Some(failure) if failure.severity == Severity::Pending && !failure.unwatched => Some(now + PENDING_RETRY),
+            Some(failure) if failure.severity == Severity::Pending && !failure.unwatched => {
+                Some(now + failure.retry_after.map_or(PENDING_RETRY, |delay| delay.min(PENDING_RETRY)))
+            }
             Some(failure) if failure.severity == Severity::Stale && memory.conflicts > 0 => {
                 Some(now + Duration::from_millis(20) * u32::from(memory.conflicts - 1))
             }

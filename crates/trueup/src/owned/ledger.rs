@@ -4,6 +4,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
+    time::Duration,
 };
 
 use k8s_openapi::api::core::v1::ConfigMap;
@@ -326,7 +327,7 @@ impl Ledger {
 /// No pass is registered to hear of the ledger's sync, so it must come back by itself.
 pub(super) fn unread(error: Error) -> Error {
     if error.kind() == ErrorKind::NotSynced {
-        Error::new(ErrorKind::Conflict, "the ledger is still being read")
+        Error::new(ErrorKind::NotSynced, "the ledger is still being read").retry_after(Duration::from_millis(500))
     } else {
         error
     }

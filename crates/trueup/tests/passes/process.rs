@@ -106,3 +106,32 @@ async fn no_wake_up_is_lost_when_a_new_controller_brings_a_wider_watch() {
     ns.create(&labelled(secret("late", "Opaque", ""), "team", "red")).await;
     journal.wait("lister [late]").await;
 }
+
+#[tokio::test]
+async fn a_wider_watch_that_is_slow_to_take_over_the_ledger_is_no_failure() {
+    let (ns, journal) = stage().await;
+    ns.create(&widget("owner", "one")).await;
+    let controller = move || {
+        let controller = writing(move |widget, cx| {
+            async move {
+                journal.note(widget, format_args!("{} in attempt {}", widget.spec.text, cx.attempt()));
+                cx.apply(secret(&widget.spec.text, "Opaque", "")).await?;
+                Ok(())
+            }
+            .boxed()
+        });
+        controller.owns::<Secret>()
+    };
+    let operator = run(&ns, controller).await;
+    ns.wait_ready::<Widget>("owner").await;
+    operator.proxy().take_writes().await;
+
+    let listing = operator.proxy().once(Match::list("configmaps"), Fault::HoldRequest);
+    operator.handle().add_controller(Controller::new("wide", <Script>::idle()).reads::<ConfigMap>()).unwrap();
+    listing.hit().await;
+    ns.patch::<Widget>("owner", json!({"spec": {"text": "two"}})).await;
+    eventually("it has waited for long", async || journal.count("owner two in attempt 1") > 7).await;
+    assert_eq!(operator.proxy().writes().len(), 0);
+    listing.lift();
+    ns.wait_for::<Secret>("two").await;
+}
