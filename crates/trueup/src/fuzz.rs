@@ -79,7 +79,7 @@ fn a_selector_that_parses_prints_as_itself() {
     run(&["a=b,c!=d", "x.io/y in (a, b),!z", "n>1,m<2,k notin (v),e==f"], |input, _| {
         let Ok(selector) = String::from_utf8_lossy(input).parse::<crate::selector::Selector>() else { return false };
         assert_eq!(selector.to_string().parse(), Ok(selector.clone()));
-        selector.matches(|key| Some("1").filter(|_| key.len() > 1));
+        selector.matches(|key| (key.len() > 1).then_some("1"));
         true
     });
 }

@@ -27,7 +27,7 @@ impl Nesting {
             let find = |block: u8x64, byte| block.simd_eq(u8x64::splat(byte)).to_bitmask();
             let (mut backslashes, mut escapes) = (find(block, b'\\'), 0);
             while backslashes != 0 {
-                let first = backslashes & backslashes.wrapping_neg();
+                let first = backslashes.isolate_lowest_one();
                 escapes |= first;
                 backslashes &= !(first | first << 1);
             }

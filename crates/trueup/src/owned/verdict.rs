@@ -176,7 +176,7 @@ mod tests {
         let names = ["", CLEANUP, "a", "b", "c", "d"];
         for _ in 0..2000 {
             let declared =
-                names[2..].iter().filter_map(|name| random.bool().then(|| ((*name).into(), random.u8(..4) > 0)));
+                names[2..].iter().filter_map(|name| random.bool().then_some(((*name).into(), random.u8(..4) > 0)));
             let more = Knowledge { complete: declared.collect(), by_hand: random.bool() };
             let mut less = more.clone();
             less.by_hand &= random.bool();
