@@ -203,6 +203,22 @@ mod tests {
     }
 
     #[test]
+    fn daemon_sets_and_replica_sets_have_counts_of_their_own() {
+        let daemons = |available, updated| json!({"observedGeneration": 2, "desiredNumberScheduled": 2, "numberAvailable": available, "updatedNumberScheduled": updated});
+        let counts = [daemons(2, 2), daemons(1, 2), daemons(2, 1)];
+        assert_eq!(counts.map(|status| is_ready("apps/v1", "DaemonSet", json!({}), status)), [true, false, false]);
+        let replicas = |ready| json!({"observedGeneration": 2, "replicas": 2, "readyReplicas": ready});
+        let is_ready = |ready| is_ready("apps/v1", "ReplicaSet", json!({"replicas": 2}), replicas(ready));
+        assert_eq!([2, 1].map(is_ready), [true, false]);
+    }
+
+    #[test]
+    fn a_failed_job_gives_its_reason() {
+        let json = br#"{"status":{"conditions":[{"type":"Failed","status":"True","reason":"DeadlineExceeded"}]}}"#;
+        assert_eq!(job(&Object::new(json, 1)), Readiness::Failed("it failed: DeadlineExceeded".into()));
+    }
+
+    #[test]
     fn started_is_not_ready() {
         let condition = |name: &str| json!({"conditions": [{"type": name, "status": "True"}]});
         assert!(
