@@ -209,8 +209,11 @@ impl Handle {
         true
     }
 
-    /// Lets running passes end, for up to 25 seconds, hands over the Lease, and stops.
+    /// Lets running passes end, for up to 25 seconds, hands over the Lease, and stops. Webhooks behind a Service are
+    /// served for the first 5 seconds at least.
     pub async fn stop(&self) {
+        #[cfg(feature = "webhooks")]
+        let began = tokio::time::Instant::now();
         let Process { around, controllers, leadership, stop, .. } = &*self.0;
         let running = controllers.lock().clone();
         let stop_all = || join_all(running.iter().map(|running| running.stop()));
@@ -222,7 +225,7 @@ impl Handle {
             None => around.gate.shut_all(),
         }
         #[cfg(feature = "webhooks")]
-        join_all(self.0.webhooks.iter().map(|webhooks| webhooks.drain())).await;
+        join_all(self.0.webhooks.iter().map(|webhooks| webhooks.drain(began))).await;
         stop.cancel();
         let added = std::mem::take(&mut *controllers.lock());
         join_all(added.iter().map(|running| running.stop())).await;

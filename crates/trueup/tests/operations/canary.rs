@@ -128,8 +128,14 @@ async fn annotate(ns: &TestNamespace, name: &str) {
 }
 
 async fn prepare() -> TestNamespace {
-    let ns = ControlPlane::builder().api_server_only().crd::<Widget>().start().await.unwrap().namespace().await;
-    ns.apply_yaml(POLICY).await;
+    let (mut options, mut policy) = (ControlPlane::builder().api_server_only().crd::<Widget>(), POLICY.to_owned());
+    if env::var("TRUEUP_KUBERNETES_VERSION").is_ok_and(|version| version.contains("1.29.")) {
+        options = options.api_server_flag("--feature-gates=ValidatingAdmissionPolicy=true");
+        options = options.api_server_flag("--runtime-config=admissionregistration.k8s.io/v1beta1=true");
+        policy = policy.replace("k8s.io/v1", "k8s.io/v1beta1");
+    }
+    let ns = options.start().await.unwrap().namespace().await;
+    ns.apply_yaml(&policy).await;
     let (trial, denied) = (PostParams { dry_run: true, ..Default::default() }, secret("denied", "password", CANARY));
     let refusal = eventually_some("the policy is in force", async || {
         ns.api::<Secret>().create(&trial, denied.as_ref().unwrap()).await.err().map(|error| error.to_string())

@@ -68,6 +68,8 @@ async fn a_server_with_another_limit_is_taken_at_its_word() {
 
 #[tokio::test]
 async fn a_server_without_http_2_gets_a_connection_for_each_watch() {
-    let options = ControlPlane::builder().api_server_only().api_server_flag("--disable-http2-serving");
+    // The oldest supported servers lack this flag.
+    let options = ControlPlane::builder().kubernetes_version("1.34.3");
+    let options = options.api_server_only().api_server_flag("--disable-http2-serving");
     assert!(connections_for_41_watches(&options.start().await.unwrap().namespace().await).await >= 41);
 }

@@ -3,7 +3,7 @@
 use std::fs;
 
 use http::{Request, request::Builder};
-use k8s_openapi::api::core::v1::ConfigMap;
+use k8s_openapi::api::{coordination::v1::Lease, core::v1::ConfigMap};
 use serde_json::{Value, json};
 use tokio::net::TcpStream;
 use trueup::{Operator, Webhook};
@@ -51,6 +51,26 @@ async fn certificate_files_are_reloaded_unless_they_are_unusable() {
     write("tls.key", &second.1);
     assert!(serves(port, &second.0).await && !serves(port, &first.0).await);
     assert!(operator.proxy().writes().is_empty());
+}
+
+#[tokio::test]
+async fn a_stopping_replica_answers_after_it_has_handed_over() {
+    let (ns, folder, port) = (PLANE.namespace().await, ScratchDir::new().unwrap(), free_port().unwrap());
+    let (certificate, key) = issue();
+    fs::write(folder.path().join("tls.crt"), &certificate).unwrap();
+    fs::write(folder.path().join("tls.key"), key).unwrap();
+    let operator = Operator::new("leaving").webhook(Webhook::validating("maps", |_: &ConfigMap, _| Ok(())));
+    let operator = operator.webhook_bind_address(&format!("127.0.0.1:{port}")).webhook_cert_dir(folder.path());
+    let handle = operator.config(ns.access().config()).start().await.unwrap();
+    eventually("it leads", async || handle.is_leader()).await;
+
+    let called = async {
+        let is_free = |lease: &Lease| json!(lease)["spec"]["holderIdentity"].as_str().is_none_or(str::is_empty);
+        eventually("it has handed over", async || ns.list::<Lease>().await.iter().any(is_free)).await;
+        assert!(serves(port, &certificate).await);
+    };
+    tokio::join!(handle.stop(), called);
+    assert!(!serves(port, &certificate).await);
 }
 
 #[tokio::test]

@@ -118,8 +118,6 @@ impl Operator {
         if let Some(ports) = container["ports"].as_array_mut() {
             ports.push(json!({"name": "webhooks", "containerPort": site.port}));
         }
-        // Calls keep coming until the Service has dropped the Pod.
-        container["lifecycle"] = json!({"preStop": {"sleep": {"seconds": 5}}});
         if let Some(folder) = self.webhooks.cert_dir() {
             let path = folder.to_string_lossy();
             container["volumeMounts"] = json!([{"name": "webhooks", "mountPath": path, "readOnly": true}]);

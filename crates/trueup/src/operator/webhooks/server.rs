@@ -13,7 +13,7 @@ use kube::ResourceExt;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tokio::{
     net::{TcpListener, TcpStream},
-    time::timeout,
+    time::{Instant, sleep_until, timeout},
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
@@ -30,6 +30,8 @@ use crate::{Error, Operator, cache::spawn, controller::Surroundings, key::KindId
 const PATIENCE: Duration = Duration::from_secs(10);
 /// Longer than the API server keeps an idle connection, so that none is closed under a request.
 const IDLE: Duration = Duration::from_secs(120);
+/// How long into a stop calls are still taken: they keep coming until the Service has dropped the Pod.
+const LINGER: Duration = Duration::from_secs(5);
 /// How long a stop waits for answers on their way.
 const DRAIN: Duration = Duration::from_secs(3);
 
@@ -68,6 +70,7 @@ pub(crate) struct Server {
     admitters: Vec<Arc<Admitter>>,
     conversions: Arc<[Conversion]>,
     tls: Arc<Tls>,
+    on_loopback: bool,
     closing: CancellationToken,
     connections: TaskTracker,
 }
@@ -106,6 +109,7 @@ impl Server {
             admitters: admitters.collect::<Result<_, _>>()?,
             conversions: webhooks.conversions.into(),
             tls,
+            on_loopback,
             closing: stop.child_token(),
             connections: TaskTracker::new(),
         });
@@ -129,8 +133,11 @@ impl Server {
             && self.admitters.iter().flat_map(|admitter| admitter.reads.unsettled()).all(is_converted)
     }
 
-    /// Takes no more requests, and answers those that have come.
-    pub(crate) async fn drain(&self) {
+    /// Takes no more requests once no Service sends any, and answers those that have come.
+    pub(crate) async fn drain(&self, stopping_since: Instant) {
+        if !self.on_loopback {
+            sleep_until(stopping_since + LINGER).await;
+        }
         self.closing.cancel();
         self.connections.close();
         _ = timeout(DRAIN, self.connections.wait()).await;
