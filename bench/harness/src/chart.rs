@@ -7,7 +7,7 @@ use crate::{
 
 const COLUMNS: usize = 2;
 const WIDTH: usize = 440;
-const HEIGHT: usize = 124;
+const HEIGHT: usize = 144;
 const LONGEST_BAR: f64 = 230.0;
 
 pub(crate) fn svg(report: &Report) -> String {
