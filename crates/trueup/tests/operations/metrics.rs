@@ -91,7 +91,10 @@ async fn metrics_count_what_happened_under_controller_runtimes_names_and_prometh
     let ns = PLANE.namespace().await;
     let launcher = Launcher::custom(|ns| confined(measured(Visits::default()), ns).lease_duration(Duration::MAX));
     let operator = ns.run(launcher).await;
-    for (number, text) in ["fine", "fail", "give up", "panic", "hang"].into_iter().enumerate() {
+    // Winning the Lease wakes every primary, which would add to the counts of the others.
+    ns.create(&widget("unique-0", "fine")).await;
+    ns.wait_ready::<Widget>("unique-0").await;
+    for (number, text) in (1..).zip(["fail", "give up", "panic", "hang"]) {
         ns.create(&widget(&format!("unique-{number}"), text)).await;
     }
     ns.patch::<Widget>("unique-0", json!({"spec": {"count": 3}})).await;
