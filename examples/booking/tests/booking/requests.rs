@@ -21,6 +21,14 @@ fn issue() -> (String, String) {
     (issued.cert.pem(), issued.signing_key.serialize_pem())
 }
 
+/// Puts a new certificate and its key into a folder, and returns the certificate.
+fn issue_into(folder: &ScratchDir) -> String {
+    let (certificate, key) = issue();
+    fs::write(folder.path().join("tls.crt"), &certificate).unwrap();
+    fs::write(folder.path().join("tls.key"), key).unwrap();
+    certificate
+}
+
 fn from_files(operator: fn() -> Operator, folder: &ScratchDir, port: u16) -> trueup_test::Launcher {
     let (folder, address) = (folder.path().to_owned(), format!("127.0.0.1:{port}"));
     as_in_a_pod(move || {
@@ -56,9 +64,7 @@ async fn certificate_files_are_reloaded_unless_they_are_unusable() {
 #[tokio::test]
 async fn a_stopping_replica_answers_after_it_has_handed_over() {
     let (ns, folder, port) = (PLANE.namespace().await, ScratchDir::new().unwrap(), free_port().unwrap());
-    let (certificate, key) = issue();
-    fs::write(folder.path().join("tls.crt"), &certificate).unwrap();
-    fs::write(folder.path().join("tls.key"), key).unwrap();
+    let certificate = issue_into(&folder);
     let operator = Operator::new("leaving").webhook(Webhook::validating("maps", |_: &ConfigMap, _| Ok(())));
     let operator = operator.webhook_bind_address(&format!("127.0.0.1:{port}")).webhook_cert_dir(folder.path());
     let handle = operator.config(ns.access().config()).start().await.unwrap();
@@ -76,9 +82,7 @@ async fn a_stopping_replica_answers_after_it_has_handed_over() {
 #[tokio::test]
 async fn a_malformed_or_oversized_request_is_refused_with_its_cause() {
     let (ns, folder, port) = (PLANE.namespace().await, ScratchDir::new().unwrap(), free_port().unwrap());
-    let (certificate, key) = issue();
-    fs::write(folder.path().join("tls.crt"), &certificate).unwrap();
-    fs::write(folder.path().join("tls.key"), key).unwrap();
+    let certificate = issue_into(&folder);
     let _operator = ns.run(from_files(dials, &folder, port)).await;
     eventually("it serves", async || serves(port, &certificate).await).await;
     let (client, _silent) = (caller(port, &certificate), TcpStream::connect(("127.0.0.1", port)).await.unwrap());
